@@ -1,0 +1,66 @@
+"""Quantize a model once, keep it in object storage, and wake it fast.
+
+The names in `__all__` are the public interface. Each is imported on first use, so that a
+plugin's entry point can import `hookimpl` without paying for numpy.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from .errors import InvalidRequest, NotFound, QuickthawError
+from .hooks import hookimpl
+
+if TYPE_CHECKING:
+    from . import ops
+    from .checkpoint import Checkpoint, Format, Parts, Snapshot, Source, Tensor
+    from .engine.output import Completion, Stream
+    from .graph import Architecture, Module, Value
+    from .layout import Layout, Planes, Quantization
+    from .loading import load
+    from .model import Model
+    from .store import Store
+
+__all__ = [
+    "Architecture",
+    "Checkpoint",
+    "Completion",
+    "Format",
+    "InvalidRequest",
+    "Layout",
+    "Model",
+    "Module",
+    "NotFound",
+    "Parts",
+    "Planes",
+    "Quantization",
+    "QuickthawError",
+    "Snapshot",
+    "Source",
+    "Store",
+    "Stream",
+    "Tensor",
+    "Value",
+    "hookimpl",
+    "load",
+    "ops",
+]
+
+_HOMES = {
+    "checkpoint": ("Checkpoint", "Format", "Parts", "Snapshot", "Source", "Tensor"),
+    "engine.output": ("Completion", "Stream"),
+    "graph": ("Architecture", "Module", "Value"),
+    "layout": ("Layout", "Planes", "Quantization"),
+    "loading": ("load",),
+    "model": ("Model",),
+    "store": ("Store",),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name == "ops":
+            return import_module(".ops", __name__)
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f".{home}", __name__), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,88 @@
+"""What a build reads: a source gives files, and a format finds the tensors in them."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from .errors import QuickthawError
+
+Parts = Mapping[str, NDArray[Any]]
+"""Encoded rows of a tensor: named arrays of shape [rows, anything]. The main one is "weight"."""
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A tensor that has not been read yet. A vector counts as a single row."""
+
+    shape: tuple[int, ...]
+    encoding: str  # the name of a quantization plugin
+    read: Callable[[int, int], Parts]  # rows from start to stop; called from many threads
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    documents: Mapping[str, str]
+    """config.json, tokenizer.json and the like, under the names that transformers gives them."""
+    weight_files: Sequence[str]
+    """Every other file that the model depends on."""
+    tensors: Callable[[], Mapping[str, Tensor]]
+    """Lists the tensors. Only this may fetch the weight files."""
+    quantized: bool = False
+    """If so, the encodings are kept unless the user asks for another."""
+
+
+class Snapshot(ABC):
+    """One version of a model's files, which need not be on this machine yet."""
+
+    name: str
+    files: Mapping[str, int]
+    """Sizes in bytes, by relative name."""
+    chosen: str | None = None
+    """The file that the user named, if they did not name a whole folder."""
+
+    @abstractmethod
+    def fetch(self, file: str) -> Path:
+        """A local copy of one of `files`."""
+
+    @abstractmethod
+    def identity(self, files: Sequence[str], cache: Path) -> str:
+        """Changes whenever the content of these files does. `cache` is a folder for notes."""
+
+
+class Source(ABC):
+    """Finds models by name. A name starts with its scheme, unless it is a path or a Hub id."""
+
+    def canonical(self, name: str) -> str:
+        """One spelling for all the ways to write a name. Must not use the network."""
+        return name
+
+    def is_at_hand(self, name: str) -> bool:
+        """If so, the model is checked for changes at every start; if not, only by a build."""
+        return False
+
+    @abstractmethod
+    def open(self, name: str, revision: str | None, token: str | None) -> Snapshot: ...
+
+
+class Format(ABC):
+    @abstractmethod
+    def open(self, snapshot: Snapshot) -> Checkpoint | None:
+        """The checkpoint in `snapshot`, or None if its files are of another format."""
+
+
+def json_document(documents: Mapping[str, str], name: str) -> dict[str, Any]:
+    """One of a checkpoint's JSON documents; empty if it has none of that name."""
+    try:
+        content = json.loads(documents.get(name, "{}"))
+        if not isinstance(content, dict):
+            raise ValueError("expected an object")
+    except (ValueError, RecursionError) as error:
+        raise QuickthawError(
+            f"{name} is not valid JSON ({error}); repair it or download it again"
+        ) from error
+    return content

@@ -1,0 +1,132 @@
+"""From messages or text to the token ids of a prompt, as the model's documents prescribe."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from ..checkpoint import json_document
+from ..errors import InvalidRequest, QuickthawError
+from .tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from .template import ChatTemplate
+
+Messages = Sequence[Mapping[str, Any]]
+
+_MOST_NESTING = 32
+_USUAL_CHARACTERS_PER_TOKEN = 8
+
+
+class Prompter:
+    def __init__(self, documents: Mapping[str, str]) -> None:
+        if "tokenizer.json" not in documents:
+            raise QuickthawError(
+                "the model has no tokenizer.json; copy it from the base model, or write it with "
+                "transformers' tokenizer.save_pretrained()"
+            )
+        self.tokenizer = Tokenizer(documents["tokenizer.json"])
+        self.generation_config = json_document(documents, "generation_config.json")
+        settings = json_document(documents, "tokenizer_config.json")
+        self._special_tokens = _special_tokens(
+            json_document(documents, "special_tokens_map.json")
+        ) | _special_tokens(settings)
+        self._template_source = documents.get("chat_template.jinja") or _default_template(
+            settings.get("chat_template")
+            or json_document(documents, "chat_template.json").get("chat_template")
+        )
+        ends = [
+            self.generation_config.get("eos_token_id"),
+            json_document(documents, "config.json").get("eos_token_id"),
+            self.tokenizer.id_of(self._special_tokens.get("eos_token", "")),
+        ]
+        ids = (index for end in ends for index in (end if isinstance(end, list) else [end]))
+        self.stop_ids = frozenset(index for index in ids if isinstance(index, int))
+
+    def chat(self, messages: Messages, context: int) -> list[int]:
+        """Ends with the opening of the assistant's turn."""
+        plain = plain_messages(messages)
+        self._refuse_hopeless(sum(1 + len(message["content"]) for message in plain), context)
+        text = self._template.render(self._disarmed(plain))
+        self._refuse_hopeless(len(text) // 2, context)  # disarming at most doubles the length
+        return self.tokenizer.encode_rendered(text)
+
+    def raw(self, text: str, context: int) -> list[int]:
+        self._refuse_hopeless(len(text), context)
+        return self.tokenizer.encode(text, add_special_tokens=True)
+
+    @cached_property
+    def _template(self) -> "ChatTemplate":
+        from .template import ChatTemplate
+
+        if not self._template_source:
+            raise InvalidRequest(
+                "the model has no chat template; send a raw prompt (--raw, or complete()), "
+                "or use its instruction-tuned version"
+            )
+        return ChatTemplate(self._template_source, self._special_tokens)
+
+    def _disarmed(self, value: Any, depth: int = 0) -> Any:
+        if depth > _MOST_NESTING:
+            raise InvalidRequest(f"a message is nested more than {_MOST_NESTING} deep; flatten it")
+        if isinstance(value, str):
+            return self.tokenizer.disarm(value)
+        if isinstance(value, Mapping):
+            return {self._disarmed(k): self._disarmed(v, depth + 1) for k, v in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._disarmed(item, depth + 1) for item in value]
+        return value
+
+    def _refuse_hopeless(self, characters: int, context: int) -> None:
+        """Spare the time and memory of tokenizing what cannot possibly fit."""
+        if (
+            characters > context * _USUAL_CHARACTERS_PER_TOKEN
+            and characters > context * self.tokenizer.longest_token
+        ):
+            raise too_long(f"over {characters:,} characters", context)
+
+
+def too_long(size: str, context: int) -> InvalidRequest:
+    return InvalidRequest(
+        f"the prompt is too long: it has {size}, and the context of {context:,} tokens must hold "
+        "the answer too; shorten it, or raise --context if the model allows"
+    )
+
+
+def plain_messages(messages: object) -> Messages:
+    """A checked copy, in which each content is one string."""
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise InvalidRequest('messages must be a list like [{"role": "user", "content": "Hi"}]')
+    return [_plain_message(message, index) for index, message in enumerate(messages)]
+
+
+def _plain_message(message: Any, index: int) -> dict[str, Any]:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise InvalidRequest(f'message {index} must be an object with a "role" and a "content"')
+    content = message.get("content")
+    if content is None and message["role"] == "assistant":
+        content = ""
+    if isinstance(content, list) and all(map(_is_text_part, content)):
+        content = "\n".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise InvalidRequest(f"the content of message {index} must be text, or a list of text parts")
+    return {**message, "content": content}
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
+
+
+def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
+    tokens = {
+        name: token.get("content") if isinstance(token, dict) else token
+        for name, token in settings.items()
+        if name.endswith("_token")
+    }
+    return {name: token for name, token in tokens.items() if isinstance(token, str)}
+
+
+def _default_template(declared: Any) -> str | None:
+    if isinstance(declared, list):
+        named = {each.get("name"): each.get("template") for each in declared if type(each) is dict}
+        declared = named.get("default")
+    return declared if isinstance(declared, str) else None

@@ -1,0 +1,89 @@
+"""Text to token ids and back."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+
+import tokenizers
+
+from ..errors import InvalidRequest, QuickthawError
+
+# A lone surrogate is in no valid text, so it can mark a place without ever being mistaken.
+_DISARMED = "\ud800"
+
+
+class Tokenizer:
+    """`encode` and `decode` are public, as `model.tokenizer`; the rest serves the engine."""
+
+    def __init__(self, definition: str) -> None:
+        self._definition = definition
+        self._tokenizer = self._parse()
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.size = max(self._tokenizer.get_vocab_size(False), max(added, default=0) + 1)
+        self._control = {token.content: index for index, token in added.items() if token.special}
+        spellings = "|".join(map(re.escape, sorted(self._control, key=len, reverse=True))) or "(?!)"
+        self._before_control = re.compile(f"(?=(?:{spellings})).", re.DOTALL)
+        self._armed_control = re.compile(f"({spellings})(?!{_DISARMED})")
+
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        _check_unicode(text)
+        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+        return ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Leaves out control tokens."""
+        text: str = self._tokenizer.decode(list(ids))
+        return text
+
+    def id_of(self, token: str) -> int | None:
+        index: int | None = self._tokenizer.token_to_id(token)
+        return index
+
+    def disarm(self, text: str) -> str:
+        """Mark the spellings of control tokens in a user's text, for `encode_rendered`."""
+        _check_unicode(text)
+        return self._before_control.sub(lambda first: first[0] + _DISARMED, text)
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """The template's control tokens are control tokens; the disarmed ones are plain text."""
+        if _DISARMED not in text:
+            return self.encode(text)
+        ids = []
+        for index, piece in enumerate(self._armed_control.split(text)):
+            if index % 2:
+                ids.append(self._control[piece])
+            else:
+                plain = piece.replace(_DISARMED, "")
+                ids += self._plain.encode(plain, add_special_tokens=False).ids
+        return ids
+
+    @cached_property
+    def longest_token(self) -> int:
+        return max(map(len, self._tokenizer.get_vocab()))
+
+    @cached_property
+    def _plain(self) -> tokenizers.Tokenizer:
+        plain = self._parse()
+        plain.encode_special_tokens = True
+        return plain
+
+    def _parse(self) -> tokenizers.Tokenizer:
+        try:
+            tokenizer: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(self._definition)
+        except Exception as error:  # the library raises nothing narrower
+            raise QuickthawError(
+                f"tokenizer.json is corrupt ({error}); download it again"
+            ) from error
+        # Settings left over from training would silently cut or pad prompts.
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
+
+
+def _check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequest(
+            f"the text is not valid Unicode at character {error.start}; send it as UTF-8"
+        ) from None

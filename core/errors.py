@@ -1,0 +1,41 @@
+"""Failures that a user can act on. Each message is one line: the cause, then the remedy."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def printable(text: str) -> str:
+    """Other people's text must neither break our line nor drive a terminal."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+class QuickthawError(Exception):
+    """Something is wrong with the model, the store or the machine."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+class InvalidRequest(QuickthawError, ValueError):
+    """A prompt or a setting is wrong; the model is fine and can take another request."""
+
+
+class NotFound(QuickthawError):
+    """The store says, definitely, that it has no such object."""
+
+
+@contextmanager
+def writing_to(folder: Path, remedy: str = "point QUICKTHAW_CACHE elsewhere") -> Iterator[None]:
+    """Turn the system's refusal to write under `folder` into an error that says what to do."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise QuickthawError(
+                f"no space left on the disk that holds {folder}; free some, or {remedy}"
+            ) from error
+        raise QuickthawError(
+            f"cannot write to {folder}: {error.strerror or error}; {remedy}"
+        ) from error

@@ -1,0 +1,160 @@
+"""Running an architecture's forward pass records a graph with a symbolic token count."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+from .errors import QuickthawError
+
+BEFORE_LAYERS = -1
+
+
+class Architecture(ABC):
+    """A family of models, written once against `quickthaw.ops`."""
+
+    context_length: int
+    """The most tokens that the model was made for."""
+    tied: Mapping[str, str] = {}
+    """Tensors that may be absent, each with the one that it then shares its weights with."""
+    ignored: Sequence[str] = ()
+    """Shell patterns for tensors that checkpoints carry and that nothing needs."""
+
+    @abstractmethod
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        """Read config.json. A KeyError or ValueError is reported as a fault in that file."""
+
+    @abstractmethod
+    def text(self, weights: Module, tokens: Value) -> Value:
+        """The forward pass, from token ids to logits."""
+
+
+class Weight(NamedTuple):
+    """A tensor that the graph needs."""
+
+    name: str
+    shape: tuple[int, ...]
+
+
+class Trace:
+    """The recording of one forward pass."""
+
+    def __init__(self, aliases: Mapping[str, str]) -> None:
+        self.nodes: list[Value] = []
+        self.weights: dict[str, Weight] = {}
+        self.vocabularies: list[int] = []
+        self.layer = BEFORE_LAYERS
+        self._aliases = aliases
+
+    def need(self, name: str, shape: tuple[int, ...]) -> Weight:
+        weight = Weight(self._aliases.get(name, name), shape)
+        if not all(isinstance(size, int) and size > 0 for size in shape):
+            raise ValueError(f"{name} would have the shape {list(shape)}")
+        if self.weights.setdefault(weight.name, weight) != weight:
+            raise ValueError(f"{weight.name} is used with two shapes")
+        return weight
+
+
+class Module:
+    """A path into the checkpoint's names: `weights.model.layers[0].mlp` is "model.layers.0.mlp"."""
+
+    def __init__(self, trace: Trace, path: str = "") -> None:
+        self._trace = trace
+        self._path = path
+
+    def __getitem__(self, name: str | int) -> Module:
+        return Module(self._trace, f"{self._path}.{name}" if self._path else str(name))
+
+    def __getattr__(self, name: str) -> Module:
+        return self[name]
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    """A row of `width` floats for each token, and the op that computes it."""
+
+    inputs: tuple[Value, ...]
+    width: int
+    trace: Trace = field(init=False)
+    layer: int = field(init=False)
+    per_token: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        if self.inputs:
+            self.record(self.inputs[0].trace)
+
+    def record(self, trace: Trace) -> None:
+        self.trace, self.layer = trace, trace.layer
+        trace.nodes.append(self)
+
+    def __add__(self, other: Value) -> Value:
+        return Add(self._paired(other), self.width)
+
+    def __mul__(self, other: Value) -> Value:
+        return Multiply(self._paired(other), self.width)
+
+    def _paired(self, other: Value) -> tuple[Value, Value]:
+        if self.width != other.width:
+            raise ValueError(f"cannot combine rows of {self.width} and {other.width} values")
+        return self, other
+
+
+class Tokens(Value):
+    """The step's token ids."""
+
+    per_token = False
+
+
+class Add(Value):
+    pass
+
+
+class Multiply(Value):
+    pass
+
+
+@dataclass(frozen=True)
+class Graph:
+    nodes: Sequence[Value]
+    """In the order of execution. A node's `layer` is `self.layers` once the last layer is over."""
+    weights: Mapping[str, Weight]
+    """In the order of use."""
+    carried: Sequence[Value]
+    """The value that enters each layer, and last the one that leaves them."""
+    vocabulary: int
+    """Every id below this can be embedded."""
+
+    @property
+    def layers(self) -> int:
+        return len(self.carried) - 1
+
+    @property
+    def output(self) -> Value:
+        return self.nodes[-1]
+
+
+def trace(architecture: Architecture, present: Collection[str] = ()) -> Graph:
+    """The text graph. A tied tensor stands for itself only if it is among those `present`."""
+    recording = Trace({a: b for a, b in architecture.tied.items() if a not in present})
+    tokens = Tokens((), 1)
+    tokens.record(recording)
+    output = architecture.text(Module(recording), tokens)
+    nodes = recording.nodes[: recording.nodes.index(output) + 1]
+    return Graph(nodes, recording.weights, _carried(nodes), min(recording.vocabularies))
+
+
+def _carried(nodes: Sequence[Value]) -> list[Value]:
+    crossing: list[set[Value]] = [set() for _ in range(nodes[-1].layer + 1)]
+    for node in nodes:
+        for value in node.inputs:
+            if value.per_token:
+                for boundary in range(value.layer + 1, node.layer + 1):
+                    crossing[boundary].add(value)
+    if not crossing or any(len(values) != 1 for values in crossing):
+        raise QuickthawError(
+            "an architecture must loop over ops.layers(), passing one value from each layer to "
+            "the next, and end with an op after the loop; report this to the plugin's author"
+        )
+    return [values.pop() for values in crossing]

@@ -1,0 +1,103 @@
+"""Many encodings, few kernels: an encoding maps, losslessly, onto a described layout."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .checkpoint import Parts
+
+Floats = NDArray[np.float32]
+FLOAT_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a row's weights follow from small integer codes.
+
+        weight = scale * (code - zero) + offset        or, with a table,
+        weight = scale * table[code] + offset
+
+    Each `group` columns share a scale and an offset. With a `supergroup`, those are int8 and
+    are multiplied by a float that `supergroup` columns share. With no `bits` the layout is
+    dense, and the codes are the bit patterns of `dtype`.
+    """
+
+    bits: int = 0
+    group: int = 0
+    zero: int = 0
+    offsets: bool = False
+    supergroup: int = 0
+    table: tuple[float, ...] = ()
+    dtype: Literal["float16", "bfloat16", "float32"] = "float16"
+
+    def __post_init__(self) -> None:
+        if self.dense:
+            return
+        if not 1 <= self.bits <= 8 or self.group < 1 or self.supergroup % self.group:
+            raise ValueError("a layout has 1 to 8 bits, and groups that divide its supergroup")
+        if len(self.table) not in (0, 1 << self.bits) or (self.table and self.zero):
+            raise ValueError("a layout's table has one value for each code, and replaces `zero`")
+        if self.dtype == "bfloat16":
+            raise ValueError("a layout's scales are float16 or float32")
+
+    @property
+    def dense(self) -> bool:
+        return self.bits == 0
+
+    def scale_planes(self, columns: int) -> dict[str, tuple[np.dtype[Any], int]]:
+        """The fields of `Planes` in use besides the codes: their type, and items in a row."""
+        if self.dense:
+            return {}
+        names = ("scales", "offsets") if self.offsets else ("scales",)
+        groups = columns // self.group
+        if not self.supergroup:
+            return {name: (np.dtype(self.dtype), groups) for name in names}
+        return {name: (np.dtype(np.int8), groups) for name in names} | {
+            f"super_{name}": (np.dtype(self.dtype), columns // self.supergroup) for name in names
+        }
+
+    def row_bytes(self, columns: int) -> int:
+        """The size of a row with nothing wasted."""
+        if self.dense:
+            return columns * FLOAT_BYTES[self.dtype]
+        scales = sum(dtype.itemsize * count for dtype, count in self.scale_planes(columns).values())
+        return columns * self.bits // 8 + scales
+
+
+class Planes(NamedTuple):
+    """Some rows of a matrix, taken apart as their `Layout` describes. All are two-dimensional."""
+
+    codes: NDArray[Any]  # uint8, one per weight; uint16 or uint32 when dense
+    scales: NDArray[Any] | None = None
+    offsets: NDArray[Any] | None = None
+    super_scales: NDArray[Any] | None = None
+    super_offsets: NDArray[Any] | None = None
+
+
+class Quantization(ABC):
+    """One encoding of a matrix. Its methods get any run of whole rows, from many threads."""
+
+    layout: Layout
+    block: int = 32
+    """A row must be a multiple of this, which unless dense is a multiple of 32 and of the groups."""
+    revision: int = 1
+    """Part of an artifact's key: raise it whenever `encode` starts to give other bytes."""
+    promoted: str | None = None
+    """The encoding that the token embedding and the output head take instead."""
+    fallback: str | None = None
+    """The encoding for a matrix whose rows are no multiple of `block`."""
+
+    @abstractmethod
+    def decode(self, parts: Parts) -> Floats:
+        """The weights, plainly: the specification of the encoding."""
+
+    @abstractmethod
+    def unpack(self, parts: Parts) -> Planes:
+        """The same weights, without rounding, in terms of `layout`."""
+
+    def encode(self, weights: Floats) -> Parts:
+        """Quantize finite weights; raise OverflowError if they are too large for the encoding."""
+        raise NotImplementedError

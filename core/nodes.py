@@ -1,0 +1,74 @@
+"""The nodes that `ops` records and that every back end runs. Private, unlike `ops`."""
+
+from dataclasses import dataclass
+
+from .graph import Graph, Value, Weight
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Dimension i of a head turns with dimension i + len(frequencies); later ones stay."""
+
+    frequencies: tuple[float, ...]  # radians per position
+    amplitude: float = 1.0  # multiplies the cosines and sines
+    axes: tuple[int, ...] = ()  # the axis of the positions that each frequency follows; else 0
+
+
+@dataclass(eq=False, repr=False)
+class Embedding(Value):
+    weight: Weight
+
+
+@dataclass(eq=False, repr=False)
+class Linear(Value):
+    weight: Weight
+    bias: Weight | None
+
+
+@dataclass(eq=False, repr=False)
+class RmsNorm(Value):
+    weight: Weight
+    epsilon: float
+
+
+class Silu(Value):
+    pass
+
+
+@dataclass(eq=False, repr=False)
+class Rope(Value):
+    rotary: Rotary
+    head_size: int
+
+
+@dataclass(eq=False, repr=False)
+class KVCache(Value):
+    """Appends its inputs, keys and values, to the pages of their sequences."""
+
+    head_size: int
+    per_token = False
+
+    @property
+    def heads(self) -> int:
+        return self.width // self.head_size
+
+
+@dataclass(eq=False, repr=False)
+class Attention(Value):
+    cache: KVCache
+    scale: float
+    causal: bool
+    window: int | None
+
+
+def caches(graph: Graph) -> list[KVCache]:
+    return [node for node in graph.nodes if isinstance(node, KVCache)]
+
+
+def vocabulary_weights(graph: Graph) -> set[str]:
+    """The token embedding and the output head, which suffer most from rounding."""
+    return {
+        node.weight.name
+        for node in graph.nodes
+        if isinstance(node, Embedding) or (isinstance(node, Linear) and node is graph.output)
+    }

@@ -1,0 +1,100 @@
+"""Finds what plugins provide, by name, and imports it on first use."""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+from collections.abc import Callable
+from importlib.metadata import entry_points
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar, cast
+
+import pluggy
+
+from .errors import QuickthawError
+from .hooks import PrivateHooks, PublicHooks
+
+if TYPE_CHECKING:
+    from .checkpoint import Format, Source
+    from .engine.scheduler import PagePolicy, Sampler
+    from .graph import Architecture
+    from .layout import Quantization
+    from .step import Backend
+    from .store import Store
+
+T = TypeVar("T")
+
+
+@functools.cache
+def manager() -> pluggy.PluginManager:
+    plugins = pluggy.PluginManager("quickthaw")
+    plugins.add_hookspecs(PublicHooks)
+    plugins.add_hookspecs(PrivateHooks)
+    # pluggy's own loader would silently drop the second of two entry points with one name.
+    for entry in entry_points(group="quickthaw"):
+        try:
+            plugins.register(entry.load(), entry.value)
+            plugins.check_pending()
+        except Exception as error:
+            raise _broken(entry.value, error) from error
+    return plugins
+
+
+def _broken(plugin: str, error: Exception) -> QuickthawError:
+    return QuickthawError(
+        f"the plugin {plugin} is broken ({type(error).__name__}: {error}); "
+        "reinstall or uninstall its package"
+    )
+
+
+class Claim(NamedTuple):
+    plugin: str
+    target: object
+
+
+class Registry(Generic[T]):
+    """The names that the plugins offer through one hook."""
+
+    def __init__(self, kind: str, hook: str) -> None:
+        self.kind = kind
+        self._hook = hook
+
+    def claims(self) -> dict[str, list[Claim]]:
+        claims: dict[str, list[Claim]] = {}
+        for hook in getattr(manager().hook, self._hook).get_hookimpls():
+            for name, target in hook.function().items():
+                claims.setdefault(name, []).append(Claim(hook.plugin_name, target))
+        return claims
+
+    def names(self) -> list[str]:
+        return sorted(self.claims())
+
+    def __getitem__(self, name: str) -> T:
+        claims = self.claims().get(name)
+        if not claims:
+            raise QuickthawError(
+                f"unknown {self.kind} {name!r}; use one of {', '.join(self.names())}, "
+                "or install a plugin that provides it"
+            )
+        if len(claims) > 1:
+            plugins = " and ".join(claim.plugin for claim in claims)
+            raise QuickthawError(f"{plugins} both provide the {self.kind} {name!r}; uninstall one")
+        plugin, target = claims[0]
+        try:
+            return cast(T, _resolve(target) if isinstance(target, str) else target)
+        except Exception as error:
+            raise _broken(plugin, error) from error
+
+
+_resolve = functools.cache(pkgutil.resolve_name)
+
+architectures: Registry[type[Architecture]] = Registry("architecture", "quickthaw_architectures")
+quantizations: Registry[Quantization] = Registry("quantization", "quickthaw_quantizations")
+formats: Registry[Format] = Registry("format", "quickthaw_formats")
+sources: Registry[Source] = Registry("source", "quickthaw_sources")
+stores: Registry[type[Store]] = Registry("store", "quickthaw_stores")
+backends: Registry[Backend] = Registry("back end", "quickthaw_backends")
+samplers: Registry[Callable[..., Sampler]] = Registry("sampler", "quickthaw_samplers")
+page_policies: Registry[Callable[[int, int], PagePolicy]] = Registry(
+    "page policy", "quickthaw_page_policies"
+)
+ALL = (architectures, quantizations, formats, sources, stores, backends, samplers, page_policies)

@@ -1,0 +1,123 @@
+"""The contract between the engine and the back ends."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import machine
+from .graph import Graph
+from .layout import Floats, Layout, Planes
+from .nodes import Rotary
+
+Ints = NDArray[np.int32]
+
+PAGE_TOKENS = 32
+STEP_TOKENS = 256  # longer prompts go in chunks, which bounds the activations' memory
+
+
+class Span(NamedTuple):
+    """One sequence's consecutive tokens in a step."""
+
+    tokens: int
+    past: int  # how many of the sequence's tokens its pages already hold
+    pages: Sequence[int]  # enough for past + tokens
+    slot: int = 0  # of recurrent state, for ops that keep some
+
+
+class Embeddings(NamedTuple):
+    """Replaces what enters the step's first layer, for some of its tokens."""
+
+    rows: Ints
+    values: Floats
+
+
+@dataclass(frozen=True)
+class Step:
+    """Any range of layers over a ragged batch of at most `STEP_TOKENS` tokens."""
+
+    tokens: Ints
+    positions: Ints  # [axes, tokens], for rope; the spans say where tokens are cached
+    spans: Sequence[Span]
+    rows: Ints  # the tokens to return a result for
+    layers: range | None = None  # all by default; from a later one, `embeddings` give every row
+    embeddings: Embeddings | None = None
+
+    def layer_range(self, graph: Graph) -> range:
+        return range(graph.layers) if self.layers is None else self.layers
+
+    def check(self, graph: Graph, pages: int) -> None:
+        """Raise ValueError unless every index is within the model and the cache."""
+        count, layers = len(self.tokens), self.layer_range(graph)
+        ids = self.tokens.tolist()
+        embedded = len(self.embeddings.rows) if self.embeddings else 0
+        if not (
+            0 < count == sum(span.tokens for span in self.spans) <= STEP_TOKENS
+            and 0 <= min(ids) <= max(ids) < graph.vocabulary
+            and 0 <= layers.start <= layers.stop <= graph.layers
+            and (layers.start == 0 or embedded == count)
+            and all(
+                span.past >= 0
+                and 0 < span.tokens <= len(span.pages) * PAGE_TOKENS - span.past
+                and 0 <= min(span.pages) <= max(span.pages) < pages >= len(span.pages)
+                for span in self.spans
+            )
+        ):
+            raise ValueError("the step does not fit the model or its cache")
+
+    def rotation(self, rotary: Rotary) -> Floats:
+        """Cosines and sines, [tokens, 2, frequencies]; angles are float32, as in training."""
+        positions = self.positions[list(rotary.axes) or [0]].T.astype(np.float32)
+        angles = positions * np.array(rotary.frequencies, np.float32)
+        table: Floats = np.stack([np.cos(angles), np.sin(angles)], axis=1)
+        return table * np.float32(rotary.amplitude)
+
+
+class Packed(NamedTuple):
+    """A tensor in an image. A matrix is as its back end packed it; a vector is float32."""
+
+    layout: Layout
+    shape: tuple[int, ...]
+    data: NDArray[np.uint8]
+
+
+class Runner(Protocol):
+    def run(self, step: Step) -> Floats:
+        """Logits for `step.rows` or, if the layers stop short of the last, hidden states."""
+
+
+class Backend(ABC):
+    """Cheap to import: whatever is heavy waits for `start`."""
+
+    packing: str
+    """Names the output of `pack`, version included, in the keys of images."""
+    overhead: int
+    """Bytes of memory that a process needs besides the weights and the KV cache."""
+    kv_item_bytes: int
+
+    @abstractmethod
+    def obstacle(self) -> str | None:
+        """Why this back end cannot run here, and the remedy."""
+
+    def suits_machine(self) -> bool:
+        """Whether `auto` should take it."""
+        return self.obstacle() is None
+
+    def memory(self) -> machine.Memory:
+        return machine.memory()
+
+    @abstractmethod
+    def packed_size(self, layout: Layout, rows: int, columns: int) -> int: ...
+
+    @abstractmethod
+    def pack(self, layout: Layout, planes: Planes) -> NDArray[np.uint8]:
+        """One slab of rows. A packed matrix is its packed slabs, end to end."""
+
+    @abstractmethod
+    def start(
+        self, graph: Graph, weights: Mapping[str, Packed], pages: int, threads: int
+    ) -> Runner:
+        """`pages` bounds the KV cache, whose memory is taken only as it fills."""

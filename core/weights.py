@@ -1,0 +1,92 @@
+"""Every tensor is accounted for: the graph's needs and the checkpoint's contents must agree."""
+
+from collections.abc import Collection, Iterator, Mapping
+from fnmatch import fnmatchcase
+
+import numpy as np
+
+from . import registry
+from .checkpoint import Tensor, json_document
+from .errors import QuickthawError
+from .graph import Architecture, Graph, trace
+
+_SLAB_WEIGHTS = 1 << 19  # with its temporaries, a slab stays in the CPU's cache
+SLAB_ROWS = 16  # a slab is a multiple of this many rows, so a back end may interleave as many
+
+
+def describe(
+    documents: Mapping[str, str], present: Collection[str] = ()
+) -> tuple[Architecture, Graph]:
+    """The model that config.json describes."""
+    config = json_document(documents, "config.json")
+    try:
+        architecture = registry.architectures[config["model_type"]](config)
+        return architecture, trace(architecture, present)
+    except KeyError as error:
+        raise QuickthawError(f"config.json lacks {error}; add it") from error
+    except (TypeError, ValueError, ArithmeticError) as error:
+        raise QuickthawError(f"config.json cannot be used: {error}; correct it") from error
+
+
+def account(
+    documents: Mapping[str, str], found: Mapping[str, Tensor]
+) -> tuple[Graph, dict[str, Tensor]]:
+    """The graph and exactly its tensors, in the order of use."""
+    architecture, _ = describe(documents)
+    tensors = {
+        name: tensor
+        for name, tensor in found.items()
+        if not any(fnmatchcase(name, pattern) for pattern in architecture.ignored)
+    }
+    for alias, original in architecture.tied.items():
+        if alias in tensors and (
+            original not in tensors or _identical(tensors[alias], tensors[original])
+        ):
+            tensors[original] = tensors.pop(alias)
+    _, graph = describe(documents, tensors)
+
+    if missing := [name for name in graph.weights if name not in tensors]:
+        raise QuickthawError(
+            f"the checkpoint is missing the tensor {_some(missing)}; "
+            "check that it is complete and that config.json belongs to it"
+        )
+    if unexpected := sorted(tensors.keys() - graph.weights.keys()):
+        raise QuickthawError(
+            f"the checkpoint has the unexpected tensor {_some(unexpected)}, which the model "
+            "would not use; check that config.json belongs to it, or remove the tensor"
+        )
+    known = registry.quantizations.names()
+    for name, weight in graph.weights.items():
+        if tensors[name].encoding not in known:
+            raise QuickthawError(
+                f"the tensor {name} has the unknown quantization {tensors[name].encoding!r}; use "
+                f"a checkpoint in {', '.join(known)}, or install a plugin that provides it"
+            )
+        if tensors[name].shape != weight.shape:
+            raise QuickthawError(
+                f"the tensor {name} has the shape {list(tensors[name].shape)}, but config.json "
+                f"implies {list(weight.shape)}; check that they belong together"
+            )
+    return graph, {name: tensors[name] for name in graph.weights}
+
+
+def row_count(shape: tuple[int, ...]) -> int:
+    return shape[0] if len(shape) > 1 else 1
+
+
+def slabs(shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:
+    """Runs of rows, small enough to work on one at a time. They depend on the shape alone."""
+    rows = row_count(shape)
+    step = max(1, _SLAB_WEIGHTS // max(1, shape[-1]) // SLAB_ROWS) * SLAB_ROWS
+    return ((start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+def _identical(one: Tensor, other: Tensor) -> bool:
+    if (one.shape, one.encoding) != (other.shape, other.encoding):
+        return False
+    pairs = ((one.read(*rows), other.read(*rows)) for rows in slabs(one.shape))
+    return all(np.array_equal(a[part], b[part]) for a, b in pairs for part in a)
+
+
+def _some(names: list[str]) -> str:
+    return names[0] + (f" (and {len(names) - 1} more)" if len(names) > 1 else "")

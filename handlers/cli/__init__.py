@@ -1,0 +1,54 @@
+"""The `quickthaw` command."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from quickthaw.errors import QuickthawError, printable
+
+from .arguments import parse
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parse(argv)
+    _quieten_libraries()
+    module, function = arguments.command.split(":")
+    try:
+        getattr(import_module(f".{module}", __name__), function)(arguments)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # as under `| head`
+        _discard_output()
+        return 141
+    except (QuickthawError, OSError, MemoryError) as error:
+        if os.environ.get("QUICKTHAW_DEBUG"):
+            raise
+        report(error)
+        _discard_output()
+        return 1
+    return 0
+
+
+def report(error: Exception) -> None:
+    if isinstance(error, MemoryError):
+        error = QuickthawError("out of memory; choose a smaller --quant or --context")
+    print(f"quickthaw: {printable(str(error))}", file=sys.stderr)
+
+
+def _quieten_libraries() -> None:
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # We never call BLAS, whose threads would spin beside ours just as the model starts.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def _discard_output() -> None:
+    """If standard output is what failed, Python's own flush at exit must not fail again."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

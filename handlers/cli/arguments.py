@@ -1,0 +1,129 @@
+"""The commands and their flags. Each command is imported only when it runs."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import NoReturn
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"quickthaw: {' '.join(message.split())}; see `{self.prog} --help`\n")
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = _Parser(
+        prog="quickthaw",
+        description="Quantize a model once, keep it in object storage, and wake it fast.",
+    )
+    parser.add_argument("--version", action="store_true", help="show the version and exit")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+
+    def command(name: str, target: str, summary: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.set_defaults(command=target)
+        sub.add_argument("--json", action="store_true", help="print the result as JSON")
+        return sub
+
+    run = command("run", "run:run", "answer a prompt, or chat; builds the model if it must")
+    _add_model(run)
+    run.add_argument("prompt", metavar="PROMPT", nargs="?", help="default: read a pipe, or chat")
+    _add_runtime(run)
+    _add_generation(run)
+
+    build = command("build", "build:build", "quantize a model into the store")
+    _add_model(build)
+    _add_threads(build)
+    build.add_argument("--out", metavar="DIR", help="write the artifact here instead")
+    build.add_argument("--force", action="store_true", help="build even if the store has it")
+
+    bench = command("bench", "bench:bench", "measure prefill and decode, in tokens a second")
+    _add_model(bench)
+    _add_runtime(bench)
+    bench.add_argument("--repeat", type=int, default=3, metavar="N", help="default: 3")
+
+    _add_model(command("inspect", "inspect:inspect", "describe a checkpoint or an artifact"))
+    _add_store(command("ls", "listing:artifacts", "list the models in the store"))
+    command("plugins", "listing:plugins", "list what the installed plugins provide")
+
+    if argv and argv[0] in commands.choices:
+        # So that PROMPT may follow a flag. argparse cannot do this through subparsers.
+        sub = commands.choices[argv[0]]
+        if "--" in argv[:-1]:  # nor with "--"
+            end = argv.index("--")
+            arguments = sub.parse_intermixed_args(argv[1:end])
+            return _with_positionals(sub, arguments, argv[end + 1 :])
+        return _with_positionals(sub, sub.parse_intermixed_args(argv[1:]), [])
+    if parser.parse_args(argv).version:
+        print(f"quickthaw {version('quickthaw')}")
+        parser.exit()
+    parser.print_help(sys.stderr)
+    parser.exit(2)
+
+
+def _with_positionals(
+    parser: argparse.ArgumentParser, arguments: argparse.Namespace, rest: Sequence[str]
+) -> argparse.Namespace:
+    unset = [name for name in ("model", "prompt") if getattr(arguments, name, "") is None]
+    if len(rest) > len(unset):
+        parser.error(f"unrecognized arguments: {' '.join(rest[len(unset) :])}")
+    vars(arguments).update(zip(unset, rest, strict=False))
+    if getattr(arguments, "model", "") is None:
+        arguments.model = os.environ.get("QUICKTHAW_MODEL")
+        if not arguments.model:
+            parser.error("MODEL is required, unless QUICKTHAW_MODEL is set")
+    return arguments
+
+
+def _add_store(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--store", help="a folder or s3://bucket/prefix (QUICKTHAW_STORE)")
+
+
+def _add_threads(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--threads", type=int, metavar="N", help="default: every core we may use")
+
+
+def _add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        nargs="?",
+        help="a Hub id, a folder, a file or an artifact's key (QUICKTHAW_MODEL)",
+    )
+    parser.add_argument(
+        "--quant", help="such as q4_0, q4k, q6k, q8_0 (the default) or none (QUICKTHAW_QUANT)"
+    )
+    _add_store(parser)
+    parser.add_argument("--revision", help="a branch, tag or commit on the Hub")
+    parser.add_argument("--token", help="for the Hub (HF_TOKEN)")
+
+
+def _add_runtime(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--backend", help="auto, cpu, triton or torch (QUICKTHAW_BACKEND)")
+    _add_threads(parser)
+    parser.add_argument(
+        "--context", type=int, metavar="N", help="default: what the model and the memory allow"
+    )
+
+
+def _add_generation(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("generation (defaults come from the model)")
+    style = group.add_mutually_exclusive_group()
+    style.add_argument("--system", metavar="TEXT", help="the system message")
+    style.add_argument("--raw", action="store_true", help="continue PROMPT, with no chat template")
+    group.add_argument("--stop", action="append", metavar="TEXT", help="end here; may be repeated")
+    for flag, kind, summary in (
+        ("--max-tokens", int, "the longest answer"),
+        ("--temperature", float, "0 always takes the likeliest token"),
+        ("--top-k", int, "draw from this many tokens"),
+        ("--top-p", float, "draw from the tokens that make up this probability"),
+        ("--min-p", float, "drop tokens less likely than this share of the likeliest"),
+        ("--repetition-penalty", float, "above 1 discourages tokens of the prompt and answer"),
+        ("--presence-penalty", float, "taken from the logits of tokens in the answer"),
+        ("--frequency-penalty", float, "the same, once for each time that they appeared"),
+        ("--seed", int, "makes the draws repeatable"),
+    ):
+        group.add_argument(flag, type=kind, metavar="N" if kind is int else "X", help=summary)

@@ -1,0 +1,39 @@
+"""`quickthaw bench`: speeds through the real engine, sampler and detokenizer included."""
+
+import json
+import random
+import statistics
+from argparse import Namespace
+
+from quickthaw import InvalidRequest, Model
+
+from .run import load
+
+PREFILL_TOKENS = 512
+DECODE_TOKENS = 64
+
+
+def bench(arguments: Namespace) -> None:
+    if arguments.repeat < 1:
+        raise InvalidRequest(f"--repeat must be at least 1, not {arguments.repeat}")
+    model = load(arguments)
+    prompt, decoded = min(PREFILL_TOKENS, model.context - 1), min(DECODE_TOKENS, model.context - 2)
+    if decoded < 1:
+        raise InvalidRequest("the context is too short to measure anything; raise --context")
+    model.complete([0], max_tokens=1)  # brings the weights into memory
+    rounds = [measure(model, prompt, decoded, seed) for seed in range(arguments.repeat)]
+    prefill, decode = map(statistics.median, zip(*rounds, strict=True))
+    if arguments.json:
+        sizes = {"prefill_tokens": prompt, "decode_tokens": decoded}
+        print(json.dumps({"prefill": prefill, "decode": decode, **sizes, "artifact": model.artifact}))
+    else:
+        print(f"prefill {prefill:9,.1f} tokens/s  ({prompt} tokens at once)")
+        print(f"decode  {decode:9,.1f} tokens/s  ({decoded} tokens, one at a time)")
+
+
+def measure(model: Model, prompt: int, decoded: int, seed: int) -> tuple[float, float]:
+    """Tokens a second. Each prompt starts unlike the one before, so that none is cached."""
+    ids = [1, *random.Random(seed).choices(range(model.tokenizer.size), k=prompt - 1)]
+    prefill = model.complete(ids, max_tokens=1, temperature=0)
+    decode = model.complete([0], max_tokens=decoded + 1, temperature=0, ignore_eos=True)
+    return prompt / prefill.timings["prefill"], decoded / decode.timings["decode"]

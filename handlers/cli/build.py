@@ -1,0 +1,32 @@
+"""`quickthaw build`."""
+
+import json
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from quickthaw.artifact.build import Build
+from quickthaw.artifact.origin import Origin
+from quickthaw.loading import quant_setting, store_setting, thread_setting
+
+
+def build(arguments: Namespace) -> None:
+    """Prints the artifact's key."""
+    quant, threads = quant_setting(arguments.quant), thread_setting(arguments.threads)
+    job = Build(Origin.parse(arguments.model, arguments.revision, arguments.token), quant)
+    found = None
+    if arguments.out:
+        place = arguments.out
+        manifest = job.export(Path(place).expanduser(), threads)
+    else:
+        store = store_setting(arguments.store)
+        place = store.url
+        found = None if arguments.force else job.find(store)
+        manifest = found or job.publish(store, threads)
+    if arguments.json:
+        cache = "store" if found else "miss"
+        print(json.dumps({"artifact": manifest.key, "bytes": manifest.size, "cache": cache}))
+        return
+    verb = "already in" if found else "built into"
+    print(f"{manifest.size / 1e6:,.1f} MB, {verb} {place}", file=sys.stderr)
+    print(manifest.key)

@@ -1,0 +1,71 @@
+"""`quickthaw inspect`: what a model is made of. Builds nothing."""
+
+import json
+import math
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from quickthaw import Tensor, weights
+from quickthaw.artifact import refs, restore
+from quickthaw.artifact.manifest import Entry, Manifest
+from quickthaw.artifact.origin import Origin
+from quickthaw.checkpoint import json_document
+from quickthaw.loading import is_artifact_key, quant_setting, read_artifact, store_setting
+from quickthaw.store import Store
+
+
+def inspect(arguments: Namespace) -> None:
+    facts = _facts(arguments)
+    if arguments.json:
+        print(json.dumps(facts))
+        return
+    del facts["tensors"]
+    facts["encodings"] = ", ".join(f"{n} {name}" for name, n in facts["encodings"].items())
+    for name, value in facts.items():
+        print(f"{name:<13} {value:,}" if isinstance(value, int) else f"{name:<13} {value}")
+
+
+def _facts(arguments: Namespace) -> dict[str, Any]:
+    """Of the artifact if the store has one for a remote model, or else of the checkpoint."""
+    quant = quant_setting(arguments.quant)
+    if is_artifact_key(arguments.model):
+        store = store_setting(arguments.store)
+        return _artifact_facts(store, read_artifact(store, arguments.model))
+    origin = Origin.parse(arguments.model, arguments.revision, arguments.token)
+    if quant or not origin.source.is_at_hand(origin.name):
+        store = store_setting(arguments.store)
+        if ref := refs.read(store, refs.Name(origin.name, origin.revision, quant)):
+            return _artifact_facts(store, read_artifact(store, ref.artifact))
+    snapshot, checkpoint = origin.open()
+    _, tensors = weights.account(checkpoint.documents, checkpoint.tensors())
+    size = sum(snapshot.files[file] for file in checkpoint.weight_files)
+    return {"checkpoint": origin.name, "bytes": size} | _model_facts(checkpoint.documents, tensors)
+
+
+def _artifact_facts(store: Store, manifest: Manifest) -> dict[str, Any]:
+    return {
+        "artifact": manifest.key,
+        "source": manifest.source,
+        "quant": manifest.recipe["quant"],
+        "bytes": manifest.size,
+    } | _model_facts(restore.fetch_documents(store, manifest), manifest.tensors)
+
+
+def _model_facts(
+    documents: Mapping[str, str], tensors: Mapping[str, Tensor | Entry]
+) -> dict[str, Any]:
+    architecture, graph = weights.describe(documents, tensors)
+    return {
+        "architecture": json_document(documents, "config.json")["model_type"],
+        "layers": graph.layers,
+        "vocabulary": graph.vocabulary,
+        "context": architecture.context_length,
+        "parameters": sum(math.prod(tensor.shape) for tensor in tensors.values()),
+        "encodings": dict(Counter(tensor.encoding for tensor in tensors.values()).most_common()),
+        "tensors": {
+            name: {"shape": tensor.shape, "encoding": tensor.encoding}
+            for name, tensor in tensors.items()
+        },
+    }

@@ -1,0 +1,116 @@
+"""`quickthaw run`: one answer, or a chat."""
+
+import io
+import json
+import sys
+import time
+from argparse import Namespace
+from contextlib import closing, suppress
+from typing import cast
+
+import quickthaw
+from quickthaw import InvalidRequest, Model, Stream
+from quickthaw.engine.options import Options, settle
+
+from . import report
+
+_LONGEST_INPUT = 16 << 20
+
+
+def load(arguments: Namespace) -> Model:
+    names = ("quant", "store", "backend", "threads", "context", "revision", "token")
+    return quickthaw.load(arguments.model, **{name: getattr(arguments, name) for name in names})
+
+
+def run(arguments: Namespace) -> None:
+    given = vars(arguments)
+    options = cast(Options, {name: given[name] for name in Options.__annotations__ if name in given})
+    settle(options, {})  # a wrong flag should not wait for a download
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    system = [] if arguments.system is None else [_message("system", arguments.system)]
+    if arguments.prompt is None and sys.stdin.isatty():
+        if arguments.json or arguments.raw:
+            raise InvalidRequest("--json and --raw answer one prompt; give PROMPT, or pipe it in")
+        return _chat(load(arguments), system, options)
+
+    text = _piped_text() if arguments.prompt is None else arguments.prompt
+    if not (text if arguments.raw else text.strip()):
+        raise InvalidRequest("the prompt is empty; give PROMPT, or pipe it in")
+    started = time.perf_counter()
+    model = load(arguments)
+    load_seconds = time.perf_counter() - started
+    stream = model.stream(text if arguments.raw else [*system, _message("user", text)], **options)
+    if not arguments.json:
+        return _print(stream)
+    completion = stream.finish()
+    result = {
+        "text": completion.text,
+        "token_ids": completion.token_ids,
+        "finish_reason": completion.finish_reason,
+        "usage": completion.usage,
+        "artifact": model.artifact,
+        "cache": model.cache,
+        "timings": {"load": load_seconds, **completion.timings},
+    }
+    print(json.dumps(result))
+
+
+def _chat(model: Model, system: list[dict[str, str]], options: Options) -> None:
+    with suppress(ImportError):
+        import readline  # noqa: F401 (gives `input` editing and history)
+
+    print("Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D leaves.", file=sys.stderr)
+    history = system
+    while (line := _next_line()) is not None:
+        if line.strip() == "/clear":
+            history = system
+        elif line.strip():
+            asked = [*history, _message("user", line)]
+            try:
+                stream = model.stream(asked, **options)
+                with suppress(KeyboardInterrupt):
+                    _print(stream)
+                history = [*asked, _message("assistant", stream.completion.text)]
+            except InvalidRequest as error:
+                report(InvalidRequest(f"{error} (/clear forgets the chat so far)"))
+            except KeyboardInterrupt:
+                print(file=sys.stderr)
+
+
+def _next_line() -> str | None:
+    while True:
+        try:
+            if sys.stdout.isatty():
+                return input("> ")
+            print("> ", end="", file=sys.stderr, flush=True)  # standard output is for answers
+            return input()
+        except KeyboardInterrupt:
+            print(file=sys.stderr)
+        except EOFError:
+            print(file=sys.stderr)
+            return None
+
+
+def _print(stream: Stream) -> None:
+    with closing(stream):
+        try:
+            for piece in stream:
+                print(piece, end="", flush=True)
+        finally:
+            if stream.completion.token_ids:
+                print(flush=True)
+
+
+def _piped_text() -> str:
+    try:
+        text = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig").read(_LONGEST_INPUT + 1)
+    except UnicodeDecodeError:
+        raise InvalidRequest("the piped prompt is not UTF-8 text; save it as UTF-8") from None
+    if len(text) > _LONGEST_INPUT:
+        raise InvalidRequest(f"the prompt is too long: over {_LONGEST_INPUT:,} characters; cut it")
+    return text.removesuffix("\n")  # the one that `echo` or an editor added
+
+
+def _message(role: str, content: str) -> dict[str, str]:
+    return {"role": role, "content": content}

@@ -1,0 +1,12 @@
+"""The back ends. They know ops and layouts, and no model."""
+
+from quickthaw import hookimpl
+
+
+@hookimpl
+def quickthaw_backends() -> dict[str, str]:
+    return {
+        "cpu": f"{__name__}.cpu:BACKEND",
+        "torch": f"{__name__}.on_torch:BACKEND",
+        "triton": f"{__name__}.triton:BACKEND",
+    }

@@ -1,0 +1,64 @@
+"""The `cpu` back end: C kernels, chosen at run time. Never imports torch."""
+
+import os
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quickthaw import QuickthawError
+from quickthaw.graph import Graph
+from quickthaw.layout import Layout, Planes
+from quickthaw.step import Backend, Packed, Runner
+
+INSTRUCTION_SETS = ("avx512", "avx2", "portable")  # best first
+
+
+class CpuBackend(Backend):
+    packing = "panels1"  # the same for every instruction set
+    overhead = 110 << 20
+    kv_item_bytes = 2
+
+    def obstacle(self) -> str | None:
+        try:
+            from . import _native  # noqa: F401
+        except ImportError:
+            return (
+                "quickthaw was installed without its C code; install a C compiler and Python's "
+                "headers, then reinstall it, or install torch and use --quant none"
+            )
+        return None
+
+    def packed_size(self, layout: Layout, rows: int, columns: int) -> int:
+        from . import packing
+
+        return packing.packed_size(layout, rows, columns)
+
+    def pack(self, layout: Layout, planes: Planes) -> NDArray[np.uint8]:
+        from . import packing
+
+        return packing.pack(layout, planes)
+
+    def start(
+        self, graph: Graph, weights: Mapping[str, Packed], pages: int, threads: int
+    ) -> Runner:
+        from .runner import CpuRunner
+
+        return CpuRunner(graph, weights, pages, threads, instruction_set())
+
+
+def instruction_set() -> str:
+    """The best that this CPU has, unless `QUICKTHAW_CPU` names another."""
+    from . import _native
+
+    supported = [name for name in INSTRUCTION_SETS if _native.supports(name)]
+    chosen = os.environ.get("QUICKTHAW_CPU", "").lower() or supported[0]
+    if chosen not in supported:
+        raise QuickthawError(
+            f"QUICKTHAW_CPU is {chosen!r}, which this CPU cannot run; "
+            f"unset it, or use one of {', '.join(supported)}"
+        )
+    return chosen
+
+
+BACKEND = CpuBackend()

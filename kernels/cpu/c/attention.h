@@ -1,0 +1,174 @@
+/* Attention over a paged float16 cache. A query's sums run in the order of the positions, and
+ * what it may not see adds exactly zero, so its result does not depend on the others in a tile. */
+#pragma once
+
+#include "simd.h"
+
+typedef struct {
+    const Op *op;
+    const int32_t *pages;
+    int head;
+} Cache;
+
+INLINE int value_stride(const Op *op) { return round_up(op->head_size, VALUE_ALIGNMENT); }
+
+INLINE uint16_t *keys_of(const Cache *cache, int page) {
+    const Op *op = cache->op;
+    int head_items = PAGE * (op->head_size + value_stride(op));
+    return op->cache + cache->pages[page] * op->page_items + cache->head * head_items;
+}
+
+INLINE uint16_t *values_of(const Cache *cache, int page) {
+    return keys_of(cache, page) + PAGE * cache->op->head_size;
+}
+
+/* The last vector may reach into the next head or a buffer's slack. Nothing comes of those lanes. */
+static void remember(const Cache *cache, int index, const float *key, const float *value) {
+    int size = cache->op->head_size;
+    uint16_t *keys = keys_of(cache, index / PAGE) + index % PAGE;
+    uint16_t *values = values_of(cache, index / PAGE) + index % PAGE * value_stride(cache->op);
+    for (int d = 0; d < size; d += LANES) {
+        uint16_t halves[LANES];
+        store_f16(halves, load(key + d));
+        for (int lane = 0; lane < least(LANES, size - d); lane++)
+            keys[(d + lane) * PAGE] = halves[lane];
+        store_f16(values + d, load(value + d));
+    }
+}
+
+typedef struct {
+    const float *vector;
+    float *result;
+    int first, end; /* the positions that it sees */
+} Query;
+
+typedef struct {
+    Cache cache;
+    Query queries[QUERY_TILE];
+    int count;
+    int first, end; /* the positions that any query sees, from the start of a page */
+    int stride;
+    float *weights; /* [query][position - first] */
+} Tile;
+
+INLINE void score(const Tile *tile, int count) {
+    int size = tile->cache.op->head_size;
+    float scale = tile->cache.op->parameter;
+    for (int at = tile->first; at < tile->end; at += 2 * LANES) {
+        const uint16_t *keys = keys_of(&tile->cache, at / PAGE) + at % PAGE;
+        /* Fetch what comes next: this page's values, then the next page's keys. */
+        const uint16_t *values = values_of(&tile->cache, at / PAGE);
+        const uint16_t *next = keys_of(&tile->cache, least(at + PAGE, tile->end - 1) / PAGE);
+        Floats sums[QUERY_TILE][2] = {0};
+        for (int d = 0; d < size; d++) {
+            __builtin_prefetch(values + d * PAGE, 0, 2);
+            __builtin_prefetch(next + d * PAGE);
+            Floats low = load_f16(keys + d * PAGE), high = load_f16(keys + d * PAGE + LANES);
+            UNROLLED for (int q = 0; q < count; q++) {
+                Floats query = splat(tile->queries[q].vector[d]);
+                sums[q][0] = multiply_add(query, low, sums[q][0]);
+                sums[q][1] = multiply_add(query, high, sums[q][1]);
+            }
+        }
+        UNROLLED for (int q = 0; q < count; q++) {
+            float *scores = tile->weights + q * tile->stride + (at - tile->first);
+            store(scores, sums[q][0] * scale);
+            store(scores + LANES, sums[q][1] * scale);
+        }
+    }
+}
+
+/* Turns scores into weights, of which only those from `first` to `end` count. Returns their sum. */
+INLINE float soften(float *scores, int length, int first, int end) {
+    for (int i = 0; i < first; i++)
+        scores[i] = -INFINITY;
+    for (int i = end; i < length; i++)
+        scores[i] = -INFINITY;
+    Floats peaks = splat(-INFINITY), sums = {0};
+    for (int i = 0; i < length; i += LANES)
+        peaks = pick(load(scores + i) > peaks, load(scores + i), peaks);
+    float peak = peaks[0];
+    for (int lane = 1; lane < LANES; lane++)
+        peak = peaks[lane] > peak ? peaks[lane] : peak;
+    for (int i = 0; i < length; i += LANES) {
+        Floats weights = exponential(load(scores + i) - peak);
+        store(scores + i, weights);
+        sums += weights;
+    }
+    return sum_lanes(sums);
+}
+
+INLINE void mix(const Tile *tile, int count, const float *totals) {
+    int size = tile->cache.op->head_size, stride = value_stride(tile->cache.op);
+    for (int d = 0; d < size; d += 2 * LANES) {
+        Floats sums[QUERY_TILE][2] = {0};
+        for (int start = tile->first; start < tile->end; start += PAGE) {
+            const uint16_t *value = values_of(&tile->cache, start / PAGE) + d;
+            const float *weights = tile->weights + (start - tile->first);
+            for (int i = 0, n = least(PAGE, tile->end - start); i < n; i++, value += stride) {
+                Floats low = load_f16(value), high = load_f16(value + LANES);
+                UNROLLED for (int q = 0; q < count; q++) {
+                    Floats weight = splat(weights[q * tile->stride + i]);
+                    sums[q][0] = multiply_add(weight, low, sums[q][0]);
+                    sums[q][1] = multiply_add(weight, high, sums[q][1]);
+                }
+            }
+        }
+        UNROLLED for (int q = 0; q < count; q++) {
+            Floats means[2] = {sums[q][0] / totals[q], sums[q][1] / totals[q]};
+            float *result = tile->queries[q].result + d;
+            if (d + 2 * LANES <= size)
+                memcpy(result, means, sizeof means);
+            else
+                memcpy(result, means, (size_t)(size - d) * sizeof(float));
+        }
+    }
+}
+
+INLINE void attend_queries(const Tile *tile, int count) {
+    float totals[QUERY_TILE];
+    score(tile, count);
+    for (int q = 0; q < count; q++)
+        totals[q] = soften(tile->weights + q * tile->stride, tile->stride,
+                           tile->queries[q].first - tile->first, tile->queries[q].end - tile->first);
+    mix(tile, count, totals);
+}
+
+/* The queries are of one sequence, in the order of their tokens. */
+static void attend_tile(Tile *tile) {
+    tile->first = tile->queries[0].first / PAGE * PAGE;
+    tile->end = tile->queries[tile->count - 1].end;
+    tile->stride = round_up(tile->end - tile->first, 2 * LANES);
+#define QUERIES(COUNT)                                                                             \
+    case COUNT:                                                                                    \
+        attend_queries(tile, COUNT);                                                               \
+        break;
+    switch (tile->count) { QUERIES(1) QUERIES(2) QUERIES(3) QUERIES(4) QUERIES(5) QUERIES(6) }
+    tile->count = 0;
+}
+
+/* All the queries of tokens `first` to `end` that read one key/value head. */
+static void attend(const Op *op, const Batch *batch, int head, int first, int end, float *scratch) {
+    int sharing = op->width / op->head_size / op->kv_heads;
+    Tile tile = {.cache = {op, NULL, head}, .weights = scratch};
+    for (int t = first; t < end; t++) {
+        const Token *token = &batch->tokens[t];
+        if (tile.count && tile.cache.pages != batch->pages + token->table)
+            attend_tile(&tile);
+        tile.cache.pages = batch->pages + token->table;
+        int reach = op->window ? least(op->window, token->length) : token->length;
+        for (int h = head * sharing; h < (head + 1) * sharing; h++) {
+            size_t at = t * stride_of(op->width) + (size_t)(h * op->head_size);
+            tile.queries[tile.count++] = (Query){
+                .vector = op->input + at,
+                .result = (float *)op->output + at,
+                .first = greatest(0, token->index + 1 - reach),
+                .end = op->causal ? token->index + 1 : least(token->length, token->index + reach),
+            };
+            if (tile.count == QUERY_TILE)
+                attend_tile(&tile);
+        }
+    }
+    if (tile.count)
+        attend_tile(&tile);
+}

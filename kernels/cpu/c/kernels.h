@@ -1,0 +1,102 @@
+/* Splits each op into tasks for the pool. Included once for each instruction set, after
+ * VECTOR_BYTES and RUN_OPS are defined. */
+#include "attention.h"
+#include "product.h"
+#include "rowwise.h"
+
+enum { ROW_TOKENS = 8, ATTENTION_TOKENS = 6 }; /* in one task */
+
+typedef struct {
+    const Op *op;
+    const Batch *batch;
+    int panels; /* of a product */
+} Job;
+
+INLINE int parts(int count, int size) { return (count + size - 1) / size; }
+
+INLINE float *scratch_of(const Job *job, int thread) {
+    return (float *)(job->batch->scratch + thread * job->batch->scratch_bytes);
+}
+
+static void row_task(const void *argument, int index, int thread) {
+    const Job *job = argument;
+    const Op *op = job->op;
+    for (int t = index * ROW_TOKENS; t < least((index + 1) * ROW_TOKENS, job->batch->count); t++) {
+        size_t row = t * stride_of(op->width);
+        float *out = op->output;
+        if (op->kind == EMBED)
+            embed(op->matrices, job->batch->tokens[t].id, out + row, scratch_of(job, thread));
+        else if (op->kind == RMS_NORM)
+            rms_norm(op, op->input + row, out + row);
+        else if (op->kind == QUANTIZE)
+            quantize(op, op->input + row, (Block *)op->output + t * (op->width / BLOCK));
+        else if (op->kind == ROPE)
+            rope(op, op->input + row, op->other + t * 2 * op->frequencies, out + row);
+        else
+            elementwise(op, row);
+    }
+}
+
+/* One panel for one group of tokens. The panels of all the op's matrices are numbered in a row. */
+static void product_task(const void *argument, int index, int thread) {
+    const Job *job = argument;
+    const Op *op = job->op;
+    const Matrix *matrix = op->matrices;
+    int first = index / job->panels * TOKEN_GROUP, panel = index % job->panels;
+    int tokens = least(TOKEN_GROUP, job->batch->count - first);
+    for (; panel >= parts(matrix->rows, PANEL); matrix++)
+        panel -= parts(matrix->rows, PANEL);
+
+    _Alignas(LINE) float sums[TOKEN_GROUP * PANEL], ups[TOKEN_GROUP * PANEL];
+    bool gated = op->kind == GATED_PRODUCT;
+    panel_product(matrix, panel, first, tokens, sums, scratch_of(job, thread));
+    if (gated)
+        panel_product(matrix + 1, panel, first, tokens, ups, scratch_of(job, thread));
+    for (int t = 0; t < tokens; t++)
+        for (int lane = 0; lane < PANEL; lane += LANES) {
+            size_t at = (first + t) * stride_of(matrix->rows) + (size_t)(panel * PANEL + lane);
+            Floats result = load(sums + t * PANEL + lane);
+            if (gated)
+                result = silu(result) * load(ups + t * PANEL + lane);
+            store(matrix->output + at, op->other ? result + load(op->other + at) : result);
+        }
+}
+
+/* By head, since neighbouring tokens' keys share cache lines. */
+static void cache_task(const void *argument, int head, int thread) {
+    const Job *job = argument;
+    const Op *op = job->op;
+    (void)thread;
+    for (int t = 0; t < job->batch->count; t++) {
+        const Token *token = &job->batch->tokens[t];
+        size_t at = t * stride_of(op->width) + (size_t)(head * op->head_size);
+        Cache cache = {op, job->batch->pages + token->table, head};
+        remember(&cache, token->index, op->input + at, op->other + at);
+    }
+}
+
+static void attention_task(const void *argument, int index, int thread) {
+    const Job *job = argument;
+    int groups = parts(job->batch->count, ATTENTION_TOKENS);
+    int first = index % groups * ATTENTION_TOKENS;
+    int end = least(first + ATTENTION_TOKENS, job->batch->count);
+    attend(job->op, job->batch, index / groups, first, end, scratch_of(job, thread));
+}
+
+void RUN_OPS(Pool *pool, const Op *ops, int count, const Batch *batch) {
+    for (const Op *op = ops; op < ops + count; op++) {
+        Job job = {op, batch, 0};
+        if (op->kind == PRODUCT || op->kind == GATED_PRODUCT) {
+            for (int i = 0; i < (op->kind == PRODUCT ? op->matrix_count : 1); i++)
+                job.panels += parts(op->matrices[i].rows, PANEL);
+            pool_run(pool, product_task, &job, job.panels * parts(batch->count, TOKEN_GROUP));
+        } else if (op->kind == CACHE) {
+            pool_run(pool, cache_task, &job, op->kv_heads);
+        } else if (op->kind == ATTEND) {
+            int groups = parts(batch->count, ATTENTION_TOKENS);
+            pool_run(pool, attention_task, &job, op->kv_heads * groups);
+        } else {
+            pool_run(pool, row_task, &job, parts(batch->count, ROW_TOKENS));
+        }
+    }
+}

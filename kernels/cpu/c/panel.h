@@ -1,0 +1,110 @@
+/* Reading a packed panel: its codes, its scales, or all of its weights as floats. */
+#pragma once
+
+#include "simd.h"
+
+enum {
+    SLICES = PANEL / LANES, /* vectors in a line */
+    STEPS = BLOCK / 4,      /* a step is four columns */
+};
+
+INLINE const uint8_t *panel_at(const Matrix *matrix, int panel) {
+    return matrix->data + (size_t)panel * (size_t)matrix->panel_bytes;
+}
+
+/* One step's codes, a byte each, from a block of `bits` lines. */
+INLINE Words codes_at(const uint8_t *block, int bits, int step, int slice) {
+    block += slice * VECTOR_BYTES;
+    if (bits == 8)
+        return (Words)load(block + step * LINE);
+    Words codes = {0};
+    int low = 0; /* the bits placed so far, and so the lines used */
+    UNROLLED for (int width = 4; width; width /= 2) {
+        if (!(bits & width))
+            continue;
+        int steps_in_line = 8 / width, shift = step % steps_in_line * width - low;
+        Words line = (Words)load(block + (low + step / steps_in_line) * LINE);
+        uint32_t mask = (((1u << width) - 1) << low) * 0x01010101u;
+        codes |= (shift >= 0 ? line >> shift : line << -shift) & mask;
+        low += width;
+    }
+    return codes;
+}
+
+INLINE Floats group_factor(const Matrix *matrix, const uint8_t *plane, const uint8_t *super_plane,
+                           int group, int supergroup, int slice) {
+    size_t at = (size_t)(group * PANEL + slice * LANES);
+    if (!matrix->supergroup)
+        return load_as(matrix->float_type, plane, at);
+    size_t super_at = (size_t)(supergroup * PANEL + slice * LANES);
+    return load_i8(plane + at) * load_as(matrix->float_type, super_plane, super_at);
+}
+
+INLINE int center_of(const Matrix *matrix) { return 1 << (matrix->bits - 1); }
+
+/* Whether weight = scale * (code - center) needs anything added. */
+INLINE bool needs_offsets(const Matrix *matrix) {
+    return matrix->has_offsets || (!matrix->table && matrix->zero != center_of(matrix));
+}
+
+/* Scales and, if needed, offsets as floats [item][row], with each group's `repeats` times over. */
+static void expand_scales(const Matrix *m, const uint8_t *panel, int repeats,
+                          float *restrict scales, float *restrict offsets) {
+    int groups = m->columns / m->group;
+    bool with_offsets = needs_offsets(m);
+    if (m->float_type == FLOAT16 && !m->supergroup && !with_offsets && repeats == 1) {
+        for (int i = 0; i < groups * PANEL; i += LANES)
+            store(scales + i, load_f16(panel + 2 * i));
+        return;
+    }
+    const Matrix matrix = *m; /* a copy that the stores cannot alias */
+    Floats shift = splat(m->table ? 0 : (float)(center_of(m) - m->zero));
+    int in_supergroup = m->supergroup ? m->supergroup / m->group : groups;
+    for (int g = 0, super = 0, at = 0; g < groups; super++)
+        for (int last = g + in_supergroup; g < last; g++)
+            for (int repeat = 0; repeat < repeats; repeat++)
+                UNROLLED for (int s = 0; s < SLICES; s++, at += LANES) {
+                    Floats scale =
+                        group_factor(&matrix, panel, panel + matrix.super_scales_at, g, super, s);
+                    store(scales + at, scale);
+                    if (!with_offsets)
+                        continue;
+                    Floats offset = {0};
+                    if (matrix.has_offsets)
+                        offset = group_factor(&matrix, panel + matrix.offsets_at,
+                                              panel + matrix.super_offsets_at, g, super, s);
+                    store(offsets + at, multiply_add(scale, shift, offset));
+                }
+}
+
+/* Any panel as floats [column][row]. `scratch` holds two more arrays of that size. */
+static void expand_weights(const Matrix *matrix, const uint8_t *panel, float *restrict weights,
+                           float *restrict scratch) {
+    int columns = matrix->columns, bits = matrix->bits;
+    if (!bits) {
+        for (int i = 0; i < columns * PANEL; i += LANES)
+            store(weights + i, load_as(matrix->float_type, panel, (size_t)i));
+        return;
+    }
+    float *scales = scratch, *offsets = scratch + columns * PANEL;
+    expand_scales(matrix, panel, 1, scales, offsets);
+    bool with_offsets = needs_offsets(matrix);
+    for (int column = 0; column < columns; column += 4) {
+        const uint8_t *block = panel + matrix->codes_at + column / BLOCK * bits * LINE;
+        for (int s = 0; s < SLICES; s++) {
+            Words four = codes_at(block, bits, column % BLOCK / 4, s);
+            if (bits == 8)
+                four ^= 0x80808080;
+            for (int i = 0; i < 4; i++, four >>= 8) {
+                Ints codes = (Ints)(four & 0xFF);
+                Floats values = to_floats(codes - center_of(matrix));
+                for (int lane = 0; matrix->table && lane < LANES; lane++)
+                    values[lane] = matrix->table[codes[lane]];
+                int at = (column + i) / matrix->group * PANEL + s * LANES;
+                Floats offset = with_offsets ? load(offsets + at) : splat(0);
+                store(weights + (column + i) * PANEL + s * LANES,
+                      multiply_add(values, load(scales + at), offset));
+            }
+        }
+    }
+}

@@ -1,0 +1,104 @@
+/* The flat list of ops that Python hands over. abi.py mirrors these types, field for field. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(__x86_64__) || defined(THROUGH_SIMDE)
+#define HAS_X86_KERNELS 1
+#else
+#define HAS_X86_KERNELS 0
+#endif
+
+enum {
+    PANEL = 16,      /* rows of a matrix that are interleaved, one in each 32-bit lane */
+    LINE = 4 * PANEL, /* bytes: four from each row of a panel */
+    BLOCK = 32,      /* activations that share a scale */
+    PAGE = 32,       /* tokens in a page of the KV cache */
+    VALUE_ALIGNMENT = 32, /* a cached value is padded to a multiple of this */
+    TOKEN_GROUP = 64,     /* tokens that a panel is unpacked once for */
+    QUERY_TILE = 6,       /* queries that share a pass over the cache */
+};
+
+/* Activations, rounded to int8 for the matrices of one `span` and `center`. */
+typedef struct {
+    int8_t codes[BLOCK];
+    float scale;
+    float sums[2];     /* of each span's values, for the weights' offsets */
+    uint32_t starts[2]; /* two int16 for each span, which cancel the weights' center */
+} Block;
+
+typedef enum { FLOAT16, BFLOAT16, FLOAT32 } FloatType;
+
+/* A matrix is a run of panels. A panel has its scales, then the other planes at the given byte
+ * offsets, each as [item][row]. packing.py describes the codes. */
+typedef struct {
+    const uint8_t *data;
+    const float *table, *bias;
+    const void *input; /* Blocks if there is a span, else floats */
+    float *output;
+    int32_t rows, columns;
+    int32_t bits; /* 0: dense */
+    int32_t float_type, group, supergroup, zero, has_offsets;
+    int32_t span; /* columns that are summed as integers: 16 or 32; 0 for the float kernels */
+    int32_t panel_bytes, offsets_at, super_scales_at, super_offsets_at, codes_at;
+} Matrix;
+
+typedef enum {
+    EMBED,         /* rows of matrices[0] */
+    RMS_NORM,      /* other: the weights; parameter: epsilon */
+    QUANTIZE,      /* to Blocks */
+    PRODUCT,       /* each matrix by its own input; other, if any, is added */
+    GATED_PRODUCT, /* silu(matrices[0]) * matrices[1] */
+    ROPE,          /* other: cosines, then sines, for each token */
+    CACHE,         /* input: keys; other: values */
+    ATTEND,        /* parameter: the scale of the scores */
+    ADD,
+    MULTIPLY,
+    SILU,
+} OpKind;
+
+/* A buffer of floats has a row for each token, padded to a multiple of PANEL. */
+typedef struct {
+    const float *input, *other;
+    void *output;
+    const Matrix *matrices;
+    /* In each page, each head has float16 keys [dimension][token] and values [token][dimension]. */
+    uint16_t *cache;
+    int64_t page_items;
+    int32_t kind, width, matrix_count;
+    int32_t span, center;
+    int32_t head_size, frequencies, kv_heads, causal, window;
+    float parameter;
+} Op;
+
+typedef struct {
+    int32_t id;
+    int32_t index, length; /* within its sequence, and of that sequence */
+    int32_t table;         /* where its sequence's pages start in Batch.pages */
+} Token;
+
+typedef struct {
+    const Token *tokens;
+    const int32_t *pages;
+    uint8_t *scratch;
+    int64_t scratch_bytes; /* for each thread */
+    int32_t count;
+} Batch;
+
+static inline int round_up(int value, int multiple) {
+    return (value + multiple - 1) / multiple * multiple;
+}
+
+static inline int least(int a, int b) { return a < b ? a : b; }
+static inline int greatest(int a, int b) { return a > b ? a : b; }
+static inline size_t stride_of(int width) { return (size_t)round_up(width, PANEL); }
+
+typedef struct Pool Pool;
+typedef void RunOps(Pool *pool, const Op *ops, int count, const Batch *batch);
+
+/* One source, compiled for each instruction set. */
+RunOps run_portable, run_avx2, run_avx512;
+
+void pack_codes(const uint8_t *codes, const Matrix *matrix, uint8_t *panels);

@@ -1,0 +1,81 @@
+/* The ops that work on one token's row. */
+#pragma once
+
+#include "panel.h"
+
+static void embed(const Matrix *table, int id, float *restrict out, float *restrict scratch) {
+    expand_weights(table, panel_at(table, id / PANEL), scratch, scratch + table->columns * PANEL);
+    for (int i = 0; i < table->columns; i++)
+        out[i] = scratch[i * PANEL + id % PANEL];
+}
+
+static void rms_norm(const Op *op, const float *restrict x, float *restrict out) {
+    int width = op->width, i = 0;
+    Floats squares = {0};
+    for (; i + LANES <= width; i += LANES)
+        squares = multiply_add(load(x + i), load(x + i), squares);
+    float sum = sum_lanes(squares);
+    for (; i < width; i++)
+        sum += x[i] * x[i];
+    /* An overflow must not pass for a row of zeros. */
+    float scale = isinf(sum) ? NAN : 1 / sqrtf(sum / (float)width + op->parameter);
+    for (i = 0; i < width; i++)
+        out[i] = x[i] * scale * op->other[i];
+}
+
+static void quantize(const Op *op, const float *restrict x, Block *restrict block) {
+    const int center = op->center;
+    const bool halves = op->span < BLOCK;
+    for (const float *end = x + op->width; x < end; x += BLOCK, block++) {
+        float peak = peak_magnitude(x);
+        float steps = peak > 1e-30f ? 127 / peak : 0;
+        block->scale = peak / 127;
+        Ints codes[BLOCK / LANES];
+        UNROLLED for (int v = 0; v < BLOCK / LANES; v++) {
+            /* Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits. */
+            Floats shifted = multiply_add(load(x + v * LANES), splat(steps), splat(0x1.8p23f));
+            codes[v] = (Ints)((Words)shifted - (Words)splat(0x1.8p23f));
+        }
+        store_i8(block->codes, codes);
+
+        /* pair_products sums columns 0 and 1 of each step in one half of a lane, 2 and 3 in the
+         * other. Summing here in the same way, with 128 added, keeps the halves apart. */
+        uint32_t words[STEPS], sums[2] = {0};
+        memcpy(words, block->codes, sizeof words);
+        UNROLLED for (int step = 0; step < STEPS; step++) {
+            uint32_t raised = words[step] ^ 0x80808080;
+            sums[step / 4] += (raised & 0x00FF00FF) + (raised >> 8 & 0x00FF00FF);
+        }
+        if (!halves)
+            sums[0] += sums[1];
+        for (int half = 0; half <= halves; half++) {
+            int raise = halves ? 8 * 128 : 16 * 128;
+            int low = (int)(sums[half] & 0xFFFF) - raise, high = (int)(sums[half] >> 16) - raise;
+            block->sums[half] = block->scale * (float)(low + high);
+            block->starts[half] = (uint16_t)(-center * low) | (uint32_t)(-center * high) << 16;
+        }
+    }
+}
+
+static void rope(const Op *op, const float *restrict x, const float *restrict cosines,
+                 float *restrict out) {
+    int half = op->frequencies, size = op->head_size;
+    const float *sines = cosines + half;
+    for (const float *end = x + op->width; x < end; x += size, out += size) {
+        for (int i = 0; i < half; i++)
+            out[i] = x[i] * cosines[i] - x[half + i] * sines[i];
+        for (int i = 0; i < half; i++)
+            out[half + i] = x[half + i] * cosines[i] + x[i] * sines[i];
+        for (int i = 2 * half; i < size; i++)
+            out[i] = x[i];
+    }
+}
+
+static void elementwise(const Op *op, size_t row) {
+    for (size_t i = row; i < row + (size_t)op->width; i += LANES) {
+        Floats x = load(op->input + i);
+        x = op->kind == SILU ? silu(x) : op->kind == ADD ? x + load(op->other + i)
+                                                         : x * load(op->other + i);
+        store((float *)op->output + i, x);
+    }
+}

@@ -1,0 +1,217 @@
+/* All that differs between instruction sets. The rest is written with the compiler's own vector
+ * operators, at the width that VECTOR_BYTES gives. */
+#pragma once
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+/* Pins a running sum, or the compiler regroups the additions and runs out of registers. */
+#if defined(__x86_64__) && !defined(THROUGH_SIMDE)
+#define IN_REGISTER(vector) __asm__("" : "+v"(vector))
+#else
+#define IN_REGISTER(vector) (void)0
+#endif
+
+enum { LANES = VECTOR_BYTES / 4 };
+
+typedef float Floats __attribute__((vector_size(VECTOR_BYTES)));
+typedef int32_t Ints __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint32_t Words __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint16_t Pairs __attribute__((vector_size(VECTOR_BYTES))); /* sums wrap around */
+
+INLINE Floats load(const void *address) {
+    Floats vector;
+    memcpy(&vector, address, sizeof vector);
+    return vector;
+}
+
+INLINE void store(void *address, Floats vector) { memcpy(address, &vector, sizeof vector); }
+INLINE Floats splat(float value) { return value - (Floats){0}; }
+INLINE Floats to_floats(Ints vector) { return __builtin_convertvector(vector, Floats); }
+
+INLINE Floats pick(Ints mask, Floats a, Floats b) {
+    return (Floats)((mask & (Ints)a) | (~mask & (Ints)b));
+}
+
+/* Four bytes, in every lane. */
+INLINE Words splat_word(const void *address) {
+    uint32_t word;
+    memcpy(&word, address, sizeof word);
+    return word + (Words){0};
+}
+
+/* Each instruction set defines:
+ *   multiply_add(a, b, c)  a * b + c
+ *   load_f16, load_bf16, load_i8, store_f16
+ *   store_i8(bytes, codes) a block of integers, narrowed
+ *   pair_products(u, s)    unsigned by signed bytes, neighbours summed into 16 bits
+ *   widen(pairs)           neighbours summed into 32 bits
+ *   signed_dot(w, x)       signed by signed bytes, each four summed; x is never -128
+ */
+
+#if VECTOR_BYTES > 16
+
+#if VECTOR_BYTES == 64
+#define X86(name) _mm512_##name
+typedef __m512i Native;
+typedef __m256i HalfNative;
+#else
+#define X86(name) _mm256_##name
+typedef __m256i Native;
+typedef __m128i HalfNative;
+#endif
+
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return X86(fmadd_ps)(a, b, c); }
+
+INLINE HalfNative load_half(const void *address) {
+    HalfNative vector;
+    memcpy(&vector, address, sizeof vector);
+    return vector;
+}
+
+INLINE Floats load_f16(const void *address) { return X86(cvtph_ps)(load_half(address)); }
+
+INLINE Floats load_bf16(const void *address) {
+    return (Floats)((Words)X86(cvtepu16_epi32)(load_half(address)) << 16);
+}
+
+INLINE Floats load_i8(const void *address) {
+    __m128i bytes = LANES == 16 ? _mm_loadu_si128(address) : _mm_loadl_epi64(address);
+    return to_floats((Ints)X86(cvtepi8_epi32)(bytes));
+}
+
+INLINE void store_f16(void *address, Floats vector) {
+    HalfNative halves = X86(cvtps_ph)(vector, _MM_FROUND_TO_NEAREST_INT);
+    memcpy(address, &halves, sizeof halves);
+}
+
+INLINE void store_i8(void *address, const Ints *codes) {
+    __m256i q[4];
+    memcpy(q, codes, sizeof q);
+    __m256i bytes =
+        _mm256_packs_epi16(_mm256_packs_epi32(q[0], q[1]), _mm256_packs_epi32(q[2], q[3]));
+    __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7); /* packing goes by 128-bit halves */
+    _mm256_storeu_si256(address, _mm256_permutevar8x32_epi32(bytes, order));
+}
+
+INLINE Pairs pair_products(Words u, Words s) {
+    return (Pairs)X86(maddubs_epi16)((Native)u, (Native)s);
+}
+
+INLINE Ints widen(Pairs pairs) { return (Ints)X86(madd_epi16)((Native)pairs, X86(set1_epi16)(1)); }
+
+INLINE Ints signed_dot(Words w, Words x) {
+#if VECTOR_BYTES == 64
+    __mmask64 negative = _mm512_movepi8_mask((Native)w);
+    Native flipped = _mm512_mask_sub_epi8((Native)x, negative, _mm512_setzero_si512(), (Native)x);
+#else
+    Native flipped = _mm256_sign_epi8((Native)x, (Native)w);
+#endif
+    return widen(pair_products((Words)X86(abs_epi8)((Native)w), (Words)flipped));
+}
+
+#else /* portable */
+
+typedef int16_t SignedPairs __attribute__((vector_size(VECTOR_BYTES)));
+
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+
+INLINE Words load_u16(const void *address) {
+    uint16_t items[LANES];
+    memcpy(items, address, sizeof items);
+    return (Words){items[0], items[1], items[2], items[3]};
+}
+
+INLINE Floats load_f16(const void *address) {
+    Words half = load_u16(address), magnitude = (half & 0x7FFF) << 13;
+    /* Subnormal halves go by way of integers, as arithmetic on subnormal floats is slow. */
+    Floats value = pick((Ints)magnitude < 0x400 << 13, to_floats((Ints)magnitude) * 0x1p-37f,
+                        (Floats)(magnitude + ((127 - 15) << 23)));
+    Words beyond = (Words)((Ints)magnitude >= 0x7C00 << 13) & 0x7F800000;
+    return (Floats)((Words)value | beyond | (half & 0x8000) << 16);
+}
+
+INLINE Floats load_bf16(const void *address) { return (Floats)(load_u16(address) << 16); }
+
+INLINE Floats load_i8(const void *address) {
+    const int8_t *items = address;
+    return to_floats((Ints){items[0], items[1], items[2], items[3]});
+}
+
+INLINE void store_f16(void *address, Floats vector) {
+    Floats magnitude = (Floats)((Words)vector & 0x7FFFFFFF);
+    /* Adding a power of two whose last place is float16's lets the hardware do the rounding. */
+    Floats normal = pick(magnitude > 0x1p-14f, magnitude, splat(0x1p-14f));
+    Words shifter = ((Words)normal & 0x7F800000) + (13 << 23);
+    Words half = (((shifter >> 23) - (127 + 13 - 14)) << 10) +
+                 ((Words)(magnitude + (Floats)shifter) - shifter);
+    half = (Words)pick(magnitude < 65520.0f, (Floats)half, (Floats)(0x7C00 + (Words){0}));
+    half |= (Words)vector >> 16 & 0x8000;
+    uint16_t items[LANES] = {half[0], half[1], half[2], half[3]};
+    memcpy(address, items, sizeof items);
+}
+
+INLINE void store_i8(void *address, const Ints *codes) {
+    for (int i = 0; i < BLOCK; i++)
+        ((int8_t *)address)[i] = (int8_t)codes[i / LANES][i % LANES];
+}
+
+INLINE Pairs even_bytes(Words v) { return (Pairs)((SignedPairs)((Pairs)v << 8) >> 8); }
+INLINE Pairs odd_bytes(Words v) { return (Pairs)((SignedPairs)v >> 8); }
+
+INLINE Pairs pair_products(Words u, Words s) {
+    return ((Pairs)u & 0xFF) * even_bytes(s) + ((Pairs)u >> 8) * odd_bytes(s);
+}
+
+INLINE Ints widen(Pairs pairs) { return ((Ints)((Words)pairs << 16) >> 16) + ((Ints)pairs >> 16); }
+
+INLINE Ints signed_dot(Words w, Words x) {
+    return widen(even_bytes(w) * even_bytes(x) + odd_bytes(w) * odd_bytes(x));
+}
+
+#endif
+
+INLINE int float_bytes(FloatType type) { return type == FLOAT32 ? 4 : 2; }
+
+INLINE Floats load_as(FloatType type, const uint8_t *items, size_t index) {
+    const uint8_t *address = items + index * (size_t)float_bytes(type);
+    return type == FLOAT16 ? load_f16(address) : type == FLOAT32 ? load(address)
+                                                                 : load_bf16(address);
+}
+
+INLINE float sum_lanes(Floats vector) {
+    float sum = 0;
+    for (int lane = 0; lane < LANES; lane++)
+        sum += vector[lane];
+    return sum;
+}
+
+/* Of a block. Compared as integers, NaN is the greatest of all, so it is not lost. */
+INLINE float peak_magnitude(const float *values) {
+    union {
+        float value;
+        int32_t bits;
+    } peak = {0}, item;
+    _Pragma("GCC unroll 1") for (int i = 0; i < BLOCK; i++) { /* unrolled, it is not vectorized */
+        item.value = values[i];
+        peak.bits = greatest(peak.bits, item.bits & 0x7FFFFFFF);
+    }
+    return peak.value;
+}
+
+/* Exactly 0 below -60, which keeps slow subnormal floats out of what follows. NaN stays NaN. */
+INLINE Floats exponential(Floats x) {
+    Ints vanishes = x < -60.0f;
+    x = pick(x > 88.0f, splat(88.0f), x);
+    /* x = n ln 2 + r. Adding 1.5 * 2^23 rounds n, and leaves it in the low bits. */
+    Floats shifted = multiply_add(x, splat(1.44269504f), splat(0x1.8p23f));
+    Floats n = shifted - 0x1.8p23f;
+    Floats r = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), x));
+    static const float taylor[] = {1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 1 / 2.0f, 1, 1};
+    Floats series = splat(1 / 720.0f);
+    UNROLLED for (int i = 0; i < 6; i++)
+        series = multiply_add(series, r, splat(taylor[i]));
+    return (Floats)(~vanishes & (Ints)(series * (Floats)(((Words)shifted + 127) << 23)));
+}
+
+INLINE Floats silu(Floats x) { return x / (1 + exponential(-x)); }

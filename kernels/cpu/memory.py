@@ -1,0 +1,48 @@
+"""Memory for the C kernels, which costs nothing until it is touched."""
+
+import mmap
+import sys
+from collections import defaultdict
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quickthaw.step import STEP_TOKENS
+
+from .abi import LINE
+
+_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # Python names it only from 3.13
+
+
+class Buffer:
+    def __init__(self, size: int) -> None:
+        # The slack lets a kernel load a whole vector at the end of the last row.
+        flags = mmap.MAP_PRIVATE | _MAP_NORESERVE
+        self.bytes: NDArray[np.uint8] = np.frombuffer(mmap.mmap(-1, size + LINE, flags), np.uint8)
+        self.address: int = self.bytes.ctypes.data
+
+
+class Rows(Buffer):
+    """A row for each token of a step."""
+
+    def __init__(self, row_bytes: int) -> None:
+        super().__init__(STEP_TOKENS * row_bytes)
+        self.row_bytes = row_bytes
+        self.floats = self.bytes[:-LINE].view(np.float32).reshape(STEP_TOKENS, -1)
+
+
+class RowsPool:
+    """Reuses the buffer that was freed last, which is the likeliest to be in the CPU's cache."""
+
+    def __init__(self) -> None:
+        self._all: list[Rows] = []
+        self._free: dict[int, list[Rows]] = defaultdict(list)
+
+    def take(self, row_bytes: int) -> Rows:
+        if self._free[row_bytes]:
+            return self._free[row_bytes].pop()
+        self._all.append(Rows(row_bytes))
+        return self._all[-1]
+
+    def give_back(self, rows: Rows) -> None:
+        self._free[rows.row_bytes].append(rows)

@@ -1,0 +1,82 @@
+"""Lays a matrix out in panels of 16 rows, so that each 32-bit lane of a vector is one row.
+
+A panel has its planes of scales, each as [item][row], and then its codes. Dense codes are
+[column][row]. Others come in blocks of 32 columns, each of as many 64-byte lines as a code has
+bits. A line has four bytes for each row, and a byte holds bits of columns that are four apart.
+Codes are split into fields of 4, 2 and 1 bits, lowest first; those of 8 bits are stored signed.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quickthaw.layout import FLOAT_BYTES, Layout, Planes
+
+from . import _native
+from .abi import BLOCK, FLOAT_TYPES, LINE, PANEL, Matrix, round_up
+
+_STORED_BITS = {1: 2, 7: 8}  # widths with no kernel of their own
+
+
+def describe(layout: Layout, rows: int, columns: int) -> Matrix:
+    """Everything but the pointers."""
+    matrix = Matrix.from_buffer_copy(_geometry(layout, columns))
+    matrix.rows = rows
+    return matrix
+
+
+def packed_size(layout: Layout, rows: int, columns: int) -> int:
+    return round_up(rows, PANEL) // PANEL * int(_geometry(layout, columns).panel_bytes)
+
+
+def pack(layout: Layout, planes: Planes) -> NDArray[np.uint8]:
+    rows, columns = planes.codes.shape
+    if layout.dense:
+        return _interleaved(planes.codes).reshape(-1)
+    matrix = describe(layout, rows, columns)
+    panels = np.zeros((round_up(rows, PANEL) // PANEL, matrix.panel_bytes), np.uint8)
+    start = 0
+    for name, (dtype, _) in layout.scale_planes(columns).items():
+        plane = _interleaved(getattr(planes, name).astype(dtype, casting="safe", copy=False))
+        panels[:, start : start + plane.shape[1]] = plane
+        start += plane.shape[1]
+    _native.pack(np.ascontiguousarray(planes.codes).data, matrix, panels.data)
+    return panels.reshape(-1)
+
+
+@functools.cache
+def _geometry(layout: Layout, columns: int) -> Matrix:
+    bits = _STORED_BITS.get(layout.bits, layout.bits)
+    matrix = Matrix(
+        columns=columns,
+        bits=bits,
+        float_type=FLOAT_TYPES.index(layout.dtype),
+        group=layout.group,
+        supergroup=layout.supergroup,
+        zero=layout.zero,
+        has_offsets=layout.offsets,
+    )
+    if layout.dense:
+        matrix.panel_bytes = PANEL * columns * FLOAT_BYTES[layout.dtype]
+        return matrix
+    start = 0
+    for name, (dtype, count) in layout.scale_planes(columns).items():
+        if name != "scales":
+            setattr(matrix, f"{name}_at", start)
+        start += PANEL * count * dtype.itemsize
+    matrix.codes_at = round_up(start, LINE)
+    matrix.panel_bytes = matrix.codes_at + columns // BLOCK * bits * LINE
+    if not layout.table and layout.group % (BLOCK // 2) == 0:
+        # A whole block of 6-bit products would overflow the kernels' 16-bit sums.
+        matrix.span = BLOCK // 2 if layout.group % BLOCK or bits == 6 else BLOCK
+    return matrix
+
+
+def _interleaved(plane: NDArray[Any]) -> NDArray[np.uint8]:
+    """[row, item] as the bytes of [panel, item, row in panel]."""
+    if lacking := -len(plane) % PANEL:
+        plane = np.pad(plane, ((0, lacking), (0, 0)))
+    panels = plane.reshape(-1, PANEL, plane.shape[1]).transpose(0, 2, 1)
+    return np.ascontiguousarray(panels).reshape(len(panels), -1).view(np.uint8)

@@ -1,0 +1,41 @@
+"""The `torch` back end, and what the `triton` one shares with it. Importing this is cheap."""
+
+from collections.abc import Mapping
+from importlib.util import find_spec
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quickthaw.graph import Graph
+from quickthaw.layout import Layout, Planes
+from quickthaw.step import Backend, Packed, Runner
+
+from . import rows as row_packing
+
+
+class TorchBackend(Backend):
+    packing = "rows1"
+    overhead = 750 << 20
+    kv_item_bytes = 4
+
+    def obstacle(self) -> str | None:
+        return None if find_spec("torch") else "torch is not installed; install quickthaw[torch]"
+
+    def packed_size(self, layout: Layout, rows: int, columns: int) -> int:
+        return rows * row_packing.row_layout(layout, columns).size
+
+    def pack(self, layout: Layout, planes: Planes) -> NDArray[np.uint8]:
+        return row_packing.pack(layout, planes)
+
+    def start(
+        self, graph: Graph, weights: Mapping[str, Packed], pages: int, threads: int
+    ) -> Runner:
+        import torch
+
+        from .reference import ReferenceRunner
+
+        torch.set_num_threads(threads)
+        return ReferenceRunner(graph, weights, pages, torch.device("cpu"))
+
+
+BACKEND = TorchBackend()

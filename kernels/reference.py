@@ -1,0 +1,158 @@
+"""Every op in plain float32 torch: what the other back ends are tested against."""
+
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+
+import torch
+from torch.nn import functional
+
+from quickthaw import nodes
+from quickthaw.graph import BEFORE_LAYERS, Add, Graph, Multiply, Value
+from quickthaw.layout import Floats
+from quickthaw.step import PAGE_TOKENS, Packed, Span, Step
+from quickthaw.weights import slabs
+
+from .matrices import Matrix, as_tensor
+
+
+class ReferenceRunner:
+    def __init__(
+        self, graph: Graph, weights: Mapping[str, Packed], pages: int, device: torch.device
+    ) -> None:
+        self._graph = graph
+        self._pages = pages
+        self._device = device
+        self._layers = {
+            layer: list(members) for layer, members in groupby(graph.nodes[1:], lambda n: n.layer)
+        }
+        self._matrices = {
+            name: Matrix(packed, device) for name, packed in weights.items() if packed.shape[1:]
+        }
+        self._vectors = {
+            name: as_tensor(packed, device).view(torch.float32)
+            for name, packed in weights.items()
+            if not packed.shape[1:]
+        }
+        # [slot, keys or values, head, dimension]; grown as higher pages come into use.
+        self._caches = {
+            cache: torch.zeros(0, 2, cache.heads, cache.head_size, device=device)
+            for cache in nodes.caches(graph)
+        }
+
+    def product(self, x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
+        shape = matrix.rows, matrix.columns
+        return torch.cat([x @ matrix.decode(slice(*rows)).T for rows in slabs(shape)], dim=1)
+
+    @torch.inference_mode()
+    def run(self, step: Step) -> Floats:
+        graph = self._graph
+        step.check(graph, self._pages)
+        layers = step.layer_range(graph)
+        inputs = _StepInputs(step, self._device)
+        x = torch.empty(len(step.tokens), graph.carried[layers.start].width, device=self._device)
+        if layers.start == 0:
+            x = self._run_layer(BEFORE_LAYERS, inputs.tensor(step.tokens), inputs)
+        if step.embeddings:
+            x[inputs.tensor(step.embeddings.rows)] = inputs.tensor(step.embeddings.values)
+        for layer in layers:
+            x = self._run_layer(layer, x, inputs)
+        x = x[inputs.tensor(step.rows)]
+        if layers.stop == graph.layers:
+            x = self._run_layer(graph.layers, x, inputs)
+        return x.cpu().numpy()
+
+    def _run_layer(self, layer: int, x: torch.Tensor, inputs: "_StepInputs") -> torch.Tensor:
+        graph = self._graph
+        entering, leaving = [graph.nodes[0], *graph.carried, graph.output][layer + 1 : layer + 3]
+        values = {entering: x}
+        for node in self._layers.get(layer, ()):
+            arguments = [values[value] for value in node.inputs if value.per_token]
+            if isinstance(node, nodes.KVCache):
+                self._remember(node, *arguments, inputs=inputs)
+            else:
+                values[node] = self._evaluate(node, arguments, inputs)
+        return values[leaving]
+
+    def _evaluate(self, node: Value, x: list[torch.Tensor], inputs: "_StepInputs") -> torch.Tensor:
+        match node:
+            case nodes.Embedding():
+                return self._matrices[node.weight.name].decode(inputs.tensor(inputs.step.tokens))
+            case nodes.Linear():
+                result = self.product(x[0], self._matrices[node.weight.name])
+                return result + self._vectors[node.bias.name] if node.bias else result
+            case nodes.RmsNorm():
+                weight = self._vectors[node.weight.name]
+                return functional.rms_norm(x[0], (node.width,), weight, node.epsilon)
+            case nodes.Rope():
+                return _rotated(x[0], inputs.rotation(node.rotary), node.head_size)
+            case nodes.Attention():
+                spans = inputs.spans()
+                return torch.cat([self._attend(node, x[0][rows], *rest) for rows, *rest in spans])
+            case nodes.Silu():
+                return functional.silu(x[0])
+            case Add():
+                return x[0] + x[1]
+            case Multiply():
+                return x[0] * x[1]
+        raise TypeError(f"no kernel for {type(node).__name__}")
+
+    def _remember(self, node: nodes.KVCache, *rows: torch.Tensor, inputs: "_StepInputs") -> None:
+        cache = self._caches[node]
+        needed = PAGE_TOKENS * (1 + max(max(span.pages) for span in inputs.step.spans))
+        if needed > len(cache):
+            size = min(max(needed, 2 * len(cache)), PAGE_TOKENS * self._pages)
+            cache = self._caches[node] = functional.pad(cache, (0,) * 7 + (size - len(cache),))
+        fresh = torch.stack(rows, dim=1).view(-1, *cache.shape[1:])
+        for tokens, span, slots in inputs.spans():
+            cache[slots[span.past :]] = fresh[tokens]
+
+    def _attend(
+        self, node: nodes.Attention, queries: torch.Tensor, span: Span, slots: torch.Tensor
+    ) -> torch.Tensor:
+        keys, values = self._caches[node.cache][slots].permute(1, 2, 0, 3)
+        positions = torch.arange(len(slots), device=self._device)
+        distances = positions[span.past :, None] - positions
+        visible = distances.abs() < (node.window or len(slots))
+        if node.causal:
+            visible &= distances >= 0
+        heads = queries.view(span.tokens, -1, node.cache.head_size).transpose(0, 1)
+        mixed = functional.scaled_dot_product_attention(
+            heads[None], keys[None], values[None], visible, scale=node.scale, enable_gqa=True
+        )
+        return mixed[0].transpose(0, 1).reshape(span.tokens, -1)
+
+
+class _StepInputs:
+    """A step's numbers on the device, each moved there once."""
+
+    def __init__(self, step: Step, device: torch.device) -> None:
+        self.step = step
+        self._device = device
+        self._rotations: dict[nodes.Rotary, torch.Tensor] = {}
+        offsets = torch.arange(PAGE_TOKENS, device=device)
+        self._slots = [
+            (self.tensor(span.pages)[:, None] * PAGE_TOKENS + offsets).view(-1)
+            for span in step.spans
+        ]
+
+    def tensor(self, values: object) -> torch.Tensor:
+        return torch.tensor(values, device=self._device)
+
+    def rotation(self, rotary: nodes.Rotary) -> torch.Tensor:
+        if rotary not in self._rotations:
+            self._rotations[rotary] = self.tensor(self.step.rotation(rotary))
+        return self._rotations[rotary]
+
+    def spans(self) -> Iterator[tuple[slice, Span, torch.Tensor]]:
+        """Each span, with its rows in the step and the cache slots of its whole sequence."""
+        first = 0
+        for span, slots in zip(self.step.spans, self._slots, strict=True):
+            yield slice(first, first + span.tokens), span, slots[: span.past + span.tokens]
+            first += span.tokens
+
+
+def _rotated(x: torch.Tensor, rotation: torch.Tensor, head_size: int) -> torch.Tensor:
+    cos, sin = rotation[:, 0, None], rotation[:, 1, None]
+    half = rotation.shape[-1]
+    a, b, rest = x.view(len(x), -1, head_size).split([half, half, head_size - 2 * half], dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).view(x.shape)

@@ -1,0 +1,28 @@
+"""Qwen2 and Qwen2.5: Llama with biases on q, k and v, and optionally a sliding window."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .llama import Llama
+
+
+class Qwen2(Llama):
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        super().__init__({"max_position_embeddings": 32768, **config})
+        # No key of the config says so.
+        self.qkv_bias, self.output_bias, self.mlp_bias = True, False, False
+        self.sliding_window: int | None = None
+        if config.get("use_sliding_window"):
+            self.sliding_window = config.get("sliding_window", 4096)
+        self.first_sliding_layer = config.get("max_window_layers", 28)
+        self.layer_types = config.get("layer_types")
+        if self.layer_types and len(self.layer_types) != self.layers:
+            raise ValueError("layer_types and num_hidden_layers disagree")
+
+    def window(self, layer: int) -> int | None:
+        if not self.layer_types:
+            return self.sliding_window if layer >= self.first_sliding_layer else None
+        kind = self.layer_types[layer]
+        if kind not in ("full_attention", "sliding_attention"):
+            raise ValueError(f"the layer type {kind!r} is not supported")
+        return self.sliding_window if kind == "sliding_attention" else None

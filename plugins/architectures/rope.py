@@ -1,0 +1,87 @@
+"""Rotary frequencies from a config, as transformers 4 or 5 writes it."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quickthaw import ops
+
+Frequencies = NDArray[np.float64]
+
+_LARGEST_HEAD = 4096
+
+
+def rotary_from_config(config: Mapping[str, Any], head_size: int) -> tuple[ops.Rotary, int]:
+    """The rotation, and the length of context that it is good for."""
+    context = int(config.get("max_position_embeddings", 2048))
+    if context < 1 or not 0 < head_size <= _LARGEST_HEAD or head_size % 2:
+        raise ValueError(f"a context of {context} with heads of size {head_size} is impossible")
+    declared = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
+    rope = {
+        "rope_theta": config.get("rope_theta") or 10000.0,
+        "original_max_position_embeddings": context,
+        "partial_rotary_factor": config.get("partial_rotary_factor") or 1.0,
+    } | {key: value for key, value in declared.items() if value is not None}
+    if rope["partial_rotary_factor"] != 1:
+        raise ValueError("partial_rotary_factor is not supported for this model_type")
+
+    amplitude = 1.0
+    with np.errstate(all="raise"):
+        frequencies = float(rope["rope_theta"]) ** -(np.arange(0, head_size, 2) / head_size)
+        match rope.get("rope_type") or rope.get("type") or "default":
+            case "default":
+                pass
+            case "linear":
+                frequencies = frequencies / rope["factor"]
+            case "llama3":
+                frequencies = _llama3(frequencies, rope)
+            case "yarn":
+                trained = rope["original_max_position_embeddings"]
+                rope.setdefault("factor", context / trained)
+                frequencies, amplitude = _yarn(frequencies, rope), _yarn_amplitude(rope)
+                # Qwen's instructions add YaRN and leave max_position_embeddings as it was.
+                context = max(context, int(trained * rope["factor"]))
+            case other:
+                raise ValueError(f"the rope type {other!r} is not default, linear, llama3 or yarn")
+    return ops.Rotary(tuple(frequencies.tolist()), amplitude), context
+
+
+def _slowed(frequencies: Frequencies, factor: float, share: Frequencies) -> Frequencies:
+    """Each frequency, moved by its `share` of the way to being `factor` times slower."""
+    share = np.clip(share, 0, 1)
+    slowed: Frequencies = frequencies * (1 - share + share / factor)
+    return slowed
+
+
+def _llama3(frequencies: Frequencies, rope: Mapping[str, Any]) -> Frequencies:
+    turns = rope["original_max_position_embeddings"] * frequencies / math.tau
+    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    return _slowed(frequencies, rope["factor"], (high - turns) / max(high - low, 1e-9))
+
+
+def _yarn(frequencies: Frequencies, rope: Mapping[str, Any]) -> Frequencies:
+    count = len(frequencies)
+
+    def index_that_turns(times: float) -> float:
+        wavelength = rope["original_max_position_embeddings"] / times
+        return count * math.log(wavelength / math.tau, rope["rope_theta"])
+
+    first = index_that_turns(rope.get("beta_fast") or 32)
+    last = index_that_turns(rope.get("beta_slow") or 1)
+    if rope.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * count - 1)
+    indices = np.arange(count, dtype=np.float64)
+    return _slowed(frequencies, rope["factor"], (indices - first) / (last - first or 0.001))
+
+
+def _yarn_amplitude(rope: Mapping[str, Any]) -> float:
+    if "attention_factor" in rope:
+        return float(rope["attention_factor"])
+    growth = 0.1 * math.log(max(rope["factor"], 1))
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return float((1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"]))
+    return 1 + growth

@@ -1,0 +1,11 @@
+from quickthaw import hookimpl
+
+
+@hookimpl
+def quickthaw_samplers() -> dict[str, str]:
+    return {"standard": f"{__name__}.sampler:Sampler"}
+
+
+@hookimpl
+def quickthaw_page_policies() -> dict[str, str]:
+    return {"keep-last": f"{__name__}.pages:KeepLast"}

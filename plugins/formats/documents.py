@@ -1,0 +1,54 @@
+"""The text files that transformers keeps beside a model's weights."""
+
+import json
+from typing import Any
+
+from quickthaw import QuickthawError, Snapshot
+
+LFS_POINTER = "version https://git-lfs"
+
+_NAMES = (
+    "chat_template.jinja",
+    "chat_template.json",
+    "config.json",
+    "generation_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+)
+_LARGEST = 128 << 20
+
+
+def read_documents(snapshot: Snapshot) -> dict[str, str]:
+    if "config.json" not in snapshot.files:
+        raise QuickthawError(
+            f"{snapshot.name} has weights but no config.json; put the model's own beside them"
+        )
+    return {name: read_text(snapshot, name) for name in _NAMES if name in snapshot.files}
+
+
+def read_text(snapshot: Snapshot, name: str) -> str:
+    if snapshot.files[name] > _LARGEST:
+        raise QuickthawError(f"{name} is over {_LARGEST >> 20} MB; check that it is the right file")
+    try:
+        text = snapshot.fetch(name).read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise QuickthawError(f"{name} is not UTF-8 text; save it as UTF-8") from error
+    except OSError as error:
+        raise QuickthawError(f"cannot read {name}: {error.strerror}; check its mode") from error
+    if text.startswith(LFS_POINTER):
+        raise lfs_pointer(name)
+    return text
+
+
+def parse_object(text: str, name: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(text).items())
+    except (ValueError, AttributeError, RecursionError) as error:
+        raise QuickthawError(
+            f"{name} is not a valid JSON object ({error}); repair it or download it again"
+        ) from error
+
+
+def lfs_pointer(name: object) -> QuickthawError:
+    return QuickthawError(f"{name} is a Git LFS pointer, not the file itself; run `git lfs pull`")

@@ -1,0 +1,65 @@
+"""Dense checkpoints as transformers saves them: one safetensors file, or shards with an index."""
+
+from quickthaw import Checkpoint, Format, QuickthawError, Snapshot, Tensor
+
+from .container import dense_tensor, read_entries
+from .documents import parse_object, read_documents, read_text
+from .uqff import RESIDUAL, is_shard
+
+_SINGLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+
+
+class Safetensors(Format):
+    def open(self, snapshot: Snapshot) -> Checkpoint | None:
+        files = _weight_files(snapshot)
+        if not files:
+            return None
+        documents = read_documents(snapshot)
+        if parse_object(documents["config.json"], "config.json").get("quantization_config"):
+            raise QuickthawError(
+                f"{snapshot.name} was quantized by another tool (config.json has a "
+                "quantization_config), which is not supported; use the unquantized model"
+            )
+
+        def tensors() -> dict[str, Tensor]:
+            entries = read_entries(map(snapshot.fetch, files))
+            return {name: dense_tensor(entry) for name, entry in entries.items()}
+
+        return Checkpoint(documents, files, tensors)
+
+
+def _weight_files(snapshot: Snapshot) -> list[str]:
+    chosen = snapshot.chosen
+    if chosen and is_shard(snapshot, chosen):
+        return []
+    if chosen and not chosen.endswith(".json") and "-of-" not in chosen:
+        return [chosen] if chosen.endswith(".safetensors") or _has_header(snapshot, chosen) else []
+    if _SINGLE in snapshot.files:  # as in transformers, it wins over an index
+        return [_SINGLE]
+    if _INDEX in snapshot.files:
+        return _shards(snapshot)
+    if RESIDUAL in snapshot.files:
+        return []
+    return sorted(name for name in snapshot.files if name.endswith(".safetensors"))
+
+
+def _has_header(snapshot: Snapshot, name: str) -> bool:
+    with snapshot.fetch(name).open("rb") as file:
+        return file.read(9)[8:] == b"{"
+
+
+def _shards(snapshot: Snapshot) -> list[str]:
+    weight_map = parse_object(read_text(snapshot, _INDEX), _INDEX).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise QuickthawError(f"{_INDEX} has no weight_map; download it again")
+    shards = sorted({str(name) for name in weight_map.values()})
+    for shard in shards:
+        if shard not in snapshot.files:
+            raise QuickthawError(
+                f"{shard} is in {_INDEX} but missing from {snapshot.name}; download it"
+            )
+    return shards
+
+
+FORMAT = Safetensors()

@@ -1,0 +1,27 @@
+"""The numbers that UQFF's reader and writer share."""
+
+VERSION = {"major": 1, "minor": 2, "patch": 0}
+
+GGML_FAMILY = 0
+DENSE_FAMILY = 1
+OTHER_FAMILIES = {2: "hqq", 3: "fp8", 4: "afq", 5: "f8q8", 6: "mxfp4"}
+# Ours, for an encoding that UQFF cannot name: mistral.rs refuses it instead of misreading it.
+PLUGIN_FAMILY = 200
+
+GGML_CODES = {
+    "f32": 0,
+    "f16": 1,
+    "q4_0": 2,
+    "q4_1": 3,
+    "q5_0": 6,
+    "q5_1": 7,
+    "q8_0": 8,
+    "q8_1": 9,
+    "q2k": 10,
+    "q3k": 11,
+    "q4k": 12,
+    "q5k": 13,
+    "q6k": 14,
+    "q8k": 15,
+    "bf16": 30,
+}

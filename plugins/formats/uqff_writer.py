@@ -1,0 +1,109 @@
+"""Writes UQFF that mistral.rs opens, in shards small enough to bound a build's memory."""
+
+import errno
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+
+from quickthaw import Tensor
+
+from . import uqff_codes as codes
+from .documents import parse_object
+from .uqff import RESIDUAL
+
+Place = tuple[str, int, str, int]  # file, offset, dtype, items in a row
+Arrays = dict[str, NDArray[Any]]
+
+_SHARD_BYTES = 32 << 20
+
+
+def write_artifact(
+    folder: Path, stem: str, documents: Mapping[str, str], tensors: Iterable[tuple[str, Tensor]]
+) -> dict[str, dict[str, Place]]:
+    locations: dict[str, tuple[str, int]] = {}
+    described: dict[str, dict[str, tuple[str, str, int]]] = {}
+    matrices: set[str] = set()
+    residual: Arrays = {}
+    shard: Arrays = {f"uqff.version.{k}": np.array(v, np.uint32) for k, v in codes.VERSION.items()}
+    shards = 0
+
+    for name, tensor in tensors:
+        is_matrix = len(tensor.shape) > 1
+        parts = tensor.read(0, tensor.shape[0] if is_matrix else 1)
+        described[name] = {
+            part: (_entry_name(name, part), array.dtype.name, array.shape[1])
+            for part, array in parts.items()
+        }
+        if is_matrix:
+            matrices.add(name)
+            if sum(array.nbytes for array in shard.values()) >= _SHARD_BYTES:
+                locations |= _save(folder / f"{stem}-{shards}.uqff", shard)
+                shard, shards = {}, shards + 1
+            shard |= _layer_entries(name, tensor)
+        else:
+            # mistral.rs silently drops a bias that is not in a shard, beside its weight.
+            beside_weight = name.endswith(".bias") and f"{name[:-4]}weight" in matrices
+            (shard if beside_weight else residual)[name] = parts["weight"].view(np.float32)[0]
+    locations |= _save(folder / f"{stem}-{shards}.uqff", shard)
+    locations |= _save(folder / RESIDUAL, residual)
+
+    config = _portable_config(documents["config.json"])
+    for name, text in {**documents, "config.json": config}.items():
+        (folder / name).write_bytes(text.encode())
+    return {
+        name: {part: (*locations[entry], dtype, n) for part, (entry, dtype, n) in parts.items()}
+        for name, parts in described.items()
+    }
+
+
+def _entry_name(tensor: str, part: str) -> str:
+    return tensor if part == "weight" else f"{tensor}.parts.{part}"
+
+
+def _layer_entries(name: str, tensor: Tensor) -> Arrays:
+    parts = tensor.read(0, tensor.shape[0])
+    entries: Arrays = {f"{name}.shape": np.array(tensor.shape, np.uint32)}
+    if tensor.encoding in codes.GGML_CODES:
+        return entries | {
+            name: parts["weight"].reshape(-1),
+            f"{name}.format": np.array(codes.GGML_FAMILY, np.uint8),
+            f"{name}.dtype": np.array(codes.GGML_CODES[tensor.encoding], np.uint32),
+        }
+    return entries | {
+        **{_entry_name(name, part): array for part, array in parts.items()},
+        f"{name}.format": np.array(codes.PLUGIN_FAMILY, np.uint8),
+        f"{name}.encoding": np.frombuffer(tensor.encoding.encode(), np.uint8),
+    }
+
+
+def _save(path: Path, arrays: Arrays) -> dict[str, tuple[str, int]]:
+    """Returns where each array's bytes went."""
+    try:
+        # One key only: the library writes several in a random order.
+        save_file(arrays, path, metadata={"uqff.producer": "quickthaw"})
+    except SafetensorError as error:
+        is_full = f"os error {errno.ENOSPC}" in str(error)
+        raise OSError(errno.ENOSPC if is_full else errno.EIO, str(error)) from error
+    path.chmod(path.parent.stat().st_mode & 0o666)  # the library ignores the umask
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+    return {name: (path.name, 8 + length + header[name]["data_offsets"][0]) for name in arrays}
+
+
+def _portable_config(text: str) -> str:
+    """mistral.rs reads the rope settings only where transformers 4 put them."""
+    config = parse_object(text, "config.json")
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not rope.get("rope_theta"):
+        return text
+    config["rope_theta"] = rope["rope_theta"]
+    if (rope.get("rope_type") or rope.get("type") or "default") != "default":
+        config["rope_scaling"] = rope
+    return json.dumps(config, indent=2)

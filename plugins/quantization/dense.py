@@ -1,0 +1,35 @@
+"""Plain floats, as encodings."""
+
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quickthaw import Layout, Parts, Planes, Quantization
+
+
+class Dense(Quantization):
+    block = 1
+
+    def __init__(self, dtype: Literal["float16", "bfloat16", "float32"]) -> None:
+        self.layout = Layout(dtype=dtype)
+
+    def decode(self, parts: Parts) -> NDArray[np.float32]:
+        if self.layout.dtype == "bfloat16":  # the upper half of a float32
+            return np.left_shift(self.unpack(parts).codes, 16, dtype=np.uint32).view(np.float32)
+        return parts["weight"].view(self.layout.dtype).astype(np.float32)
+
+    def unpack(self, parts: Parts) -> Planes:
+        return Planes(parts["weight"].view("u4" if self.layout.dtype == "float32" else "u2"))
+
+    def encode(self, weights: NDArray[np.float32]) -> Parts:
+        import ml_dtypes  # noqa: F401 (teaches numpy bfloat16)
+
+        with np.errstate(over="ignore"):
+            rounded: NDArray[Any] = weights.astype(self.layout.dtype)
+        if not np.isfinite(rounded).all():
+            raise OverflowError
+        return {"weight": rounded.view(np.uint8)}
+
+
+BF16, F16, F32 = Dense("bfloat16"), Dense("float16"), Dense("float32")

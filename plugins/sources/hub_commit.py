@@ -1,0 +1,112 @@
+"""One commit of a Hub repository. Files are fetched on demand, and checked against their hashes."""
+
+import errno
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download
+from huggingface_hub.hf_api import RepoFile
+
+from quickthaw import QuickthawError, Snapshot
+
+
+class Commit(Snapshot):
+    def __init__(self, name: str, revision: str | None, token: str | None) -> None:
+        self.name = name
+        self._revision = revision
+        self._token = token
+        self._listing: dict[str, RepoFile] = {}
+        self._fetched: dict[str, Path] = {}
+        with self._explained():
+            if constants.HF_HUB_OFFLINE:
+                self._list_cache()
+            else:
+                self._list_hub()
+
+    def fetch(self, file: str) -> Path:
+        if file not in self._fetched:
+            with self._explained():
+                self._fetched[file] = self._download(file)
+        return self._fetched[file]
+
+    def identity(self, files: Sequence[str], cache: Path) -> str:
+        return f"hf:{self.name}@{self._commit}"
+
+    def _list_hub(self) -> None:
+        api = HfApi(token=self._token)
+        self._commit = str(api.model_info(self.name, revision=self._revision, timeout=30).sha)
+        tree = api.list_repo_tree(self.name, revision=self._commit)
+        self._listing = {each.path: each for each in tree if isinstance(each, RepoFile)}
+        self.files = {name: file.size for name, file in self._listing.items()}
+
+    def _list_cache(self) -> None:
+        folder = Path(
+            snapshot_download(
+                self.name, revision=self._revision, local_files_only=True, allow_patterns=[]
+            )
+        )
+        self._commit = folder.name
+        self._fetched = {path.name: path for path in folder.iterdir() if path.is_file()}
+        self.files = {name: path.stat().st_size for name, path in self._fetched.items()}
+
+    def _download(self, file: str) -> Path:
+        # The artifact's key names the commit, so a damaged copy must never be built from.
+        for again in (False, True):
+            path = hf_hub_download(
+                self.name, file, revision=self._commit, token=self._token, force_download=again
+            )
+            if _is_intact(Path(path), self._listing[file]):
+                return Path(path)
+        raise QuickthawError(
+            f"{file} of {self.name} arrived corrupt twice; check the proxy or the mirror "
+            "(HF_ENDPOINT), and try again"
+        )
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except QuickthawError:
+            raise
+        except Exception as error:  # the HTTP library's own errors differ between releases
+            raise QuickthawError(self._diagnosis(error)) from error
+
+    def _diagnosis(self, error: Exception) -> str:
+        if isinstance(error, errors.GatedRepoError):
+            return (
+                f"{self.name} is gated; accept its terms at https://huggingface.co/{self.name}, "
+                "then set HF_TOKEN or pass --token"
+            )
+        if isinstance(error, errors.RevisionNotFoundError):
+            return f"{self.name} has no revision {self._revision!r}; check --revision"
+        if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+            return (
+                f"{self.name} is neither a local path nor a model on the Hub; check the name, "
+                "and set HF_TOKEN if the model is private"
+            )
+        if isinstance(error, errors.HfHubHTTPError):
+            return (
+                f"the Hub answers {error.response.status_code} for {self.name}; "
+                "check the name and HF_TOKEN, or try again later"
+            )
+        if getattr(error, "errno", None) == errno.ENOSPC or "No space left" in str(error):
+            return (
+                f"no space left on the disk that holds {constants.HF_HUB_CACHE}; "
+                "free some, or point HF_HOME elsewhere"
+            )
+        if isinstance(error, OSError) and error.filename:
+            return f"cannot write {error.filename}: {error.strerror}; point HF_HOME elsewhere"
+        return (
+            f"cannot fetch {self.name} from the Hub ({error}); check the network, or use a store "
+            "that holds this model at this --quant"
+        )
+
+
+def _is_intact(path: Path, listed: RepoFile) -> bool:
+    with path.open("rb") as file:
+        if listed.lfs:
+            return hashlib.file_digest(file, "sha256").hexdigest() == listed.lfs.sha256
+        git_blob = hashlib.sha1(b"blob %d\0" % listed.size, usedforsecurity=False)
+        return hashlib.file_digest(file, lambda: git_blob).hexdigest() == listed.blob_id
