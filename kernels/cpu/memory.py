@@ -1,7 +1,5 @@
 """Memory for the C kernels, which costs nothing until it is touched."""
 
-import mmap
-import sys
 from collections import defaultdict
 
 import numpy as np
@@ -11,14 +9,12 @@ from quickthaw.step import STEP_TOKENS
 
 from .abi import LINE
 
-_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # Python names it only from 3.13
-
 
 class Buffer:
     def __init__(self, size: int) -> None:
-        # The slack lets a kernel load a whole vector at the end of the last row.
-        flags = mmap.MAP_PRIVATE | _MAP_NORESERVE
-        self.bytes: NDArray[np.uint8] = np.frombuffer(mmap.mmap(-1, size + LINE, flags), np.uint8)
+        # Room to align the start, and to let a kernel load a whole vector at the very end.
+        block = np.zeros(size + 2 * LINE, np.uint8)
+        self.bytes: NDArray[np.uint8] = block[-block.ctypes.data % LINE :][:size]
         self.address: int = self.bytes.ctypes.data
 
 
@@ -28,7 +24,7 @@ class Rows(Buffer):
     def __init__(self, row_bytes: int) -> None:
         super().__init__(STEP_TOKENS * row_bytes)
         self.row_bytes = row_bytes
-        self.floats = self.bytes[:-LINE].view(np.float32).reshape(STEP_TOKENS, -1)
+        self.floats = self.bytes.view(np.float32).reshape(STEP_TOKENS, -1)
 
 
 class RowsPool:

@@ -12,7 +12,7 @@ _GGML_NAMES = {code: name for name, code in codes.GGML_CODES.items()}
 
 
 def read_tensors(shards: Sequence[Path], residual: Path) -> dict[str, Tensor]:
-    entries = read_entries([*shards, residual], may_repeat="uqff.")
+    entries = read_entries([*shards, residual], may_repeat=("uqff.",))
     _check_version(entries, shards[0])
     tensors = {}
     for name in [name.removesuffix(".format") for name in entries if name.endswith("weight.format")]:
@@ -29,7 +29,7 @@ def read_tensors(shards: Sequence[Path], residual: Path) -> dict[str, Tensor]:
 
 def _check_version(entries: dict[str, Entry], shard: Path) -> None:
     fields = [entries.get(f"uqff.version.{field}") for field in ("major", "minor")]
-    version = [entry.read().item() for entry in fields if entry and entry.shape == ()]
+    version = [e.values().item() for e in fields if e and (e.dtype, e.shape) == ("U32", ())]
     newest = [codes.VERSION["major"], codes.VERSION["minor"]]
     if len(version) != 2 or not [newest[0], 0] <= version <= newest:
         found = ".".join(map(str, version)) or "0.x"
@@ -41,7 +41,7 @@ def _check_version(entries: dict[str, Entry], shard: Path) -> None:
 
 def _take_layer(entries: dict[str, Entry], name: str) -> Tensor:
     """Removes the entries that it understands, so that any others show up as unexpected."""
-    family = entries.pop(f"{name}.format").read().item()
+    family = entries.pop(f"{name}.format").values().item()
     weight = entries.pop(name)
     if family == codes.DENSE_FAMILY:
         return dense_tensor(weight)
@@ -50,23 +50,20 @@ def _take_layer(entries: dict[str, Entry], name: str) -> Tensor:
             f"{name} has the unknown quantization {codes.OTHER_FAMILIES.get(family, family)}, "
             "and only GGML's types are supported; use the model that it was made from"
         )
-    rows, columns = map(int, entries.pop(f"{name}.shape").read())
+    rows, columns = map(int, entries.pop(f"{name}.shape").values())
     if family == codes.PLUGIN_FAMILY:
-        encoding = entries.pop(f"{name}.encoding").read().tobytes().decode()
+        encoding = entries.pop(f"{name}.encoding").values().tobytes().decode()
         prefix = f"{name}.parts."
         extras = [key for key in entries if key.startswith(prefix)]
         parts = {"weight": weight} | {key.removeprefix(prefix): entries.pop(key) for key in extras}
-        return Tensor(
-            (rows, columns), encoding, lambda a, b: {k: e.read(a, b) for k, e in parts.items()}
-        )
-
-    code = entries.pop(f"{name}.dtype").read().item()
-    (size,) = weight.shape
-    row_bytes, leftover = divmod(size, rows)
-    if leftover or not row_bytes or weight.dtype != "U8":
-        raise ValueError(f"{size} items of {weight.dtype} do not make {rows} rows")
+    else:
+        code = entries.pop(f"{name}.dtype").values().item()
+        encoding, parts = _GGML_NAMES.get(code, f"GGML type {code}"), {"weight": weight}
+    types = {part: entry.numpy_dtype for part, entry in parts.items()}
+    if any(entry.size % rows or not entry.size for entry in parts.values()):
+        raise ValueError(f"its bytes do not make {rows} rows")
 
     def read(start: int, stop: int) -> Parts:
-        return {"weight": weight.read(start * row_bytes, stop * row_bytes).reshape(-1, row_bytes)}
+        return {key: each.rows(rows, start, stop).view(types[key]) for key, each in parts.items()}
 
-    return Tensor((rows, columns), _GGML_NAMES.get(code, f"GGML type {code}"), read)
+    return Tensor((rows, columns), encoding, read)

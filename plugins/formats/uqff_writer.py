@@ -14,6 +14,7 @@ from safetensors.numpy import save_file
 from quickthaw import Tensor
 
 from . import uqff_codes as codes
+from .container import file_entries
 from .documents import parse_object
 from .uqff import RESIDUAL
 
@@ -91,10 +92,7 @@ def _save(path: Path, arrays: Arrays) -> dict[str, tuple[str, int]]:
         is_full = f"os error {errno.ENOSPC}" in str(error)
         raise OSError(errno.ENOSPC if is_full else errno.EIO, str(error)) from error
     path.chmod(path.parent.stat().st_mode & 0o666)  # the library ignores the umask
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(length))
-    return {name: (path.name, 8 + length + header[name]["data_offsets"][0]) for name in arrays}
+    return {name: (path.name, entry.start) for name, entry in file_entries(path).items()}
 
 
 def _portable_config(text: str) -> str:

@@ -23,13 +23,16 @@ class Dense(Quantization):
         return Planes(parts["weight"].view("u4" if self.layout.dtype == "float32" else "u2"))
 
     def encode(self, weights: NDArray[np.float32]) -> Parts:
-        import ml_dtypes  # noqa: F401 (teaches numpy bfloat16)
-
-        with np.errstate(over="ignore"):
-            rounded: NDArray[Any] = weights.astype(self.layout.dtype)
-        if not np.isfinite(rounded).all():
+        if self.layout.dtype == "bfloat16":  # to the nearest, and ties to even
+            bits = weights.view(np.uint32)
+            rounded: NDArray[Any] = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+        else:
+            with np.errstate(over="ignore"):
+                rounded = weights.astype(self.layout.dtype)
+        parts = {"weight": rounded.view(np.uint8)}
+        if not np.isfinite(self.decode(parts)).all():
             raise OverflowError
-        return {"weight": rounded.view(np.uint8)}
+        return parts
 
 
 BF16, F16, F32 = Dense("bfloat16"), Dense("float16"), Dense("float32")

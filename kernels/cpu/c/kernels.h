@@ -9,7 +9,7 @@ enum { ROW_TOKENS = 8, ATTENTION_TOKENS = 6 }; /* in one task */
 typedef struct {
     const Op *op;
     const Batch *batch;
-    int panels; /* of a product */
+    int tasks; /* of a product, for each group of tokens */
 } Job;
 
 INLINE int parts(int count, int size) { return (count + size - 1) / size; }
@@ -37,28 +37,34 @@ static void row_task(const void *argument, int index, int thread) {
     }
 }
 
-/* One panel for one group of tokens. The panels of all the op's matrices are numbered in a row. */
+INLINE int tasks_of(const Matrix *matrix, const Batch *batch) {
+    return parts(parts(matrix->rows, PANEL), batch->count == 1 ? STREAMS : 1);
+}
+
+/* Some panels for one group of tokens. The tasks of the op's matrices are numbered in a row. */
 static void product_task(const void *argument, int index, int thread) {
     const Job *job = argument;
     const Op *op = job->op;
     const Matrix *matrix = op->matrices;
-    int first = index / job->panels * TOKEN_GROUP, panel = index % job->panels;
+    int first = index / job->tasks * TOKEN_GROUP, task = index % job->tasks;
     int tokens = least(TOKEN_GROUP, job->batch->count - first);
-    for (; panel >= parts(matrix->rows, PANEL); matrix++)
-        panel -= parts(matrix->rows, PANEL);
+    for (; task >= tasks_of(matrix, job->batch); matrix++)
+        task -= tasks_of(matrix, job->batch);
+    int step = tasks_of(matrix, job->batch);
+    Panels panels = {task, step, parts(parts(matrix->rows, PANEL) - task, step)};
 
     _Alignas(LINE) float sums[TOKEN_GROUP * PANEL], ups[TOKEN_GROUP * PANEL];
     bool gated = op->kind == GATED_PRODUCT;
-    panel_product(matrix, panel, first, tokens, sums, scratch_of(job, thread));
+    product(matrix, panels, first, tokens, sums, scratch_of(job, thread));
     if (gated)
-        panel_product(matrix + 1, panel, first, tokens, ups, scratch_of(job, thread));
-    for (int t = 0; t < tokens; t++)
-        for (int lane = 0; lane < PANEL; lane += LANES) {
-            size_t at = (first + t) * stride_of(matrix->rows) + (size_t)(panel * PANEL + lane);
-            Floats result = load(sums + t * PANEL + lane);
-            if (gated)
-                result = silu(result) * load(ups + t * PANEL + lane);
-            store(matrix->output + at, op->other ? result + load(op->other + at) : result);
+        product(matrix + 1, panels, first, tokens, ups, scratch_of(job, thread));
+    for (int p = 0, i = 0; p < panels.count; p++)
+        for (int t = first; t < first + tokens; t++) {
+            size_t at = t * stride_of(matrix->rows) + (size_t)((task + p * step) * PANEL);
+            for (int s = 0; s < SLICES; s++, i += LANES, at += LANES) {
+                Floats result = gated ? silu(load(sums + i)) * load(ups + i) : load(sums + i);
+                store(matrix->output + at, op->other ? result + load(op->other + at) : result);
+            }
         }
 }
 
@@ -88,8 +94,8 @@ void RUN_OPS(Pool *pool, const Op *ops, int count, const Batch *batch) {
         Job job = {op, batch, 0};
         if (op->kind == PRODUCT || op->kind == GATED_PRODUCT) {
             for (int i = 0; i < (op->kind == PRODUCT ? op->matrix_count : 1); i++)
-                job.panels += parts(op->matrices[i].rows, PANEL);
-            pool_run(pool, product_task, &job, job.panels * parts(batch->count, TOKEN_GROUP));
+                job.tasks += tasks_of(&op->matrices[i], batch);
+            pool_run(pool, product_task, &job, job.tasks * parts(batch->count, TOKEN_GROUP));
         } else if (op->kind == CACHE) {
             pool_run(pool, cache_task, &job, op->kv_heads);
         } else if (op->kind == ATTEND) {

@@ -5,83 +5,106 @@
 #include "panel.h"
 
 enum {
-    TILE = 8 / SLICES, /* tokens at a time: as many as the registers hold */
-    PREFETCH_BYTES = 2048,
+    TILE = SLICES == 1 ? 6 : SLICES == 2 ? 3 : 2, /* tokens at a time: as many as the registers hold */
+    /* One token is bound by memory, and a core reads several distant streams faster than one. */
+    STREAMS = 4,
+    PREFETCH_BYTES = 512,
 };
+
+/* The panels first, first + step, and so on. Several only if there is a single token. */
+typedef struct {
+    int first, step, count;
+} Panels;
 
 typedef struct {
     const uint8_t *codes;
     const float *scales, *offsets; /* for each span; offsets may be NULL */
     int blocks;
-    int lookahead; /* bytes from the codes in use to those to prefetch */
-    int advance;   /* bytes of the panel for each block, scales included */
 } Operands;
+
+/* What a kernel is compiled for. `wide` codes are signed bytes. */
+typedef struct {
+    int bits, span;
+    bool wide;
+} Form;
 
 /* Up to 6 bits, a span's products are summed in 16 bits and widened once. The sum may wrap on
  * the way, but Block.starts centers the codes, so its end fits: 16 * 16 * 127 at 5 bits, and at
- * 6 bits, whose span is half as long, 8 * 32 * 127. `wide` codes are signed bytes instead. */
-INLINE void integer_tile(const Operands *w, const Block *x, float *restrict sums, int tokens,
-                         int bits, bool wide, int span, bool streaming) {
-    Floats totals[TILE][SLICES] = {0};
-    const uint8_t *block = w->codes, *ahead = w->codes + w->lookahead;
-    const float *scales = w->scales, *offsets = w->offsets;
-    const int blocks = w->blocks, advance = w->advance;
-    for (int b = 0; b < blocks; b++, x++, block += bits * LINE, ahead += advance) {
-        if (streaming)
-            UNROLLED for (int line = 0; line <= bits; line++)
-                __builtin_prefetch(ahead + line * LINE);
-        UNROLLED for (int half = 0; half < BLOCK / span; half++, scales += PANEL) {
-            Ints dots[TILE][SLICES];
-            UNROLLED for (int t = 0; t < tokens; t++)
-                UNROLLED for (int s = 0; s < SLICES; s++)
-                    dots[t][s] = wide ? (Ints){0} : (Ints)splat_word(&x[t * blocks].starts[half]);
-            UNROLLED for (int i = 0; i < span / 4; i++) {
-                int step = half * span / 4 + i;
-                Words codes[SLICES];
-                UNROLLED for (int s = 0; s < SLICES; s++)
-                    codes[s] = codes_at(block, bits, step, s);
-                UNROLLED for (int t = 0; t < tokens; t++) {
-                    Words four = splat_word(x[t * blocks].codes + 4 * step);
-                    UNROLLED for (int s = 0; s < SLICES; s++) {
-                        if (wide)
-                            dots[t][s] += signed_dot(codes[s], four);
-                        else
-                            dots[t][s] = (Ints)((Pairs)dots[t][s] + pair_products(codes[s], four));
-                        IN_REGISTER(dots[t][s]);
-                    }
+ * 6 bits, whose span is half as long, 8 * 32 * 127. */
+INLINE void add_block(Floats totals[][SLICES], const Operands *w, int b, const Block *x, int tokens,
+                      Form form) {
+    const uint8_t *block = w->codes + b * form.bits * LINE;
+    UNROLLED for (int half = 0; half < BLOCK / form.span; half++) {
+        Ints dots[TILE][SLICES];
+        UNROLLED for (int t = 0; t < tokens; t++)
+            UNROLLED for (int s = 0; s < SLICES; s++)
+                dots[t][s] =
+                    form.wide ? (Ints){0} : (Ints)splat_word(&x[t * w->blocks + b].starts[half]);
+        UNROLLED for (int i = 0; i < form.span / 4; i++) {
+            int step = half * form.span / 4 + i;
+            Words codes[SLICES];
+            UNROLLED for (int s = 0; s < SLICES; s++)
+                codes[s] = codes_at(block, form.bits, step, s);
+            UNROLLED for (int t = 0; t < tokens; t++) {
+                Words four = splat_word(x[t * w->blocks + b].codes + 4 * step);
+                UNROLLED for (int s = 0; s < SLICES; s++) {
+                    if (form.wide)
+                        dots[t][s] += signed_dot(codes[s], four);
+                    else
+                        dots[t][s] = (Ints)((Pairs)dots[t][s] + pair_products(codes[s], four));
+                    IN_REGISTER(dots[t][s]);
                 }
             }
-            UNROLLED for (int t = 0; t < tokens; t++)
-                UNROLLED for (int s = 0; s < SLICES; s++) {
-                    Floats dot = to_floats(wide ? dots[t][s] : widen((Pairs)dots[t][s]));
-                    Floats scale = load(scales + s * LANES) * x[t * blocks].scale;
-                    totals[t][s] = multiply_add(dot, scale, totals[t][s]);
-                }
-            if (!offsets)
-                continue;
-            UNROLLED for (int t = 0; t < tokens; t++)
-                UNROLLED for (int s = 0; s < SLICES; s++)
-                    totals[t][s] = multiply_add(load(offsets + s * LANES),
-                                                splat(x[t * blocks].sums[half]), totals[t][s]);
-            offsets += PANEL;
         }
+        int at = (b * (BLOCK / form.span) + half) * PANEL;
+        UNROLLED for (int t = 0; t < tokens; t++)
+            UNROLLED for (int s = 0; s < SLICES; s++) {
+                Floats dot = to_floats(form.wide ? dots[t][s] : widen((Pairs)dots[t][s]));
+                Floats scale = load(w->scales + at + s * LANES) * x[t * w->blocks + b].scale;
+                totals[t][s] = multiply_add(dot, scale, totals[t][s]);
+            }
+        if (!w->offsets)
+            continue;
+        UNROLLED for (int t = 0; t < tokens; t++)
+            UNROLLED for (int s = 0; s < SLICES; s++)
+                totals[t][s] = multiply_add(load(w->offsets + at + s * LANES),
+                                            splat(x[t * w->blocks + b].sums[half]), totals[t][s]);
     }
+}
+
+/* One token, straight from the packed codes of several panels. Each stream runs on into the next
+ * panel. Fetching that one's scales earlier is slower: it upsets the hardware's own prefetching. */
+INLINE void integer_streams(const Operands *w, int count, const Block *x, float *sums, Form form) {
+    Floats totals[STREAMS][SLICES] = {0};
+    for (int b = 0; b < w->blocks; b++)
+        for (int p = 0; p < count; p++) {
+            UNROLLED for (int line = 0; line < form.bits; line++)
+                __builtin_prefetch(w[p].codes + (b * form.bits + line) * LINE + PREFETCH_BYTES);
+            add_block(totals + p, w + p, b, x, 1, form);
+        }
+    memcpy(sums, totals, sizeof totals);
+}
+
+INLINE void integer_tile(Operands w, const Block *x, float *sums, int tokens, Form form) {
+    Floats totals[TILE][SLICES] = {0};
+    for (int b = 0; b < w.blocks; b++)
+        add_block(totals, &w, b, x, tokens, form);
     UNROLLED for (int t = 0; t < tokens; t++)
         UNROLLED for (int s = 0; s < SLICES; s++)
             store(sums + t * PANEL + s * LANES, totals[t][s]);
 }
 
 /* Many tokens, over codes that are a byte each. Meanwhile the `next` panel comes into the cache. */
-INLINE void integer_tiles(const Operands *w, const Block *x, float *sums, int tokens, bool wide,
-                          int span, const uint8_t *next, int next_bytes) {
-    int t = 0, share = next_bytes / greatest(tokens / TILE, 1);
+INLINE void integer_tiles(Operands w, const Block *x, float *sums, int tokens, Form form,
+                          const uint8_t *next, int panel_bytes) {
+    int t = 0, share = panel_bytes / greatest(tokens / TILE, 1);
     for (; t + TILE <= tokens; t += TILE, next += share) {
         for (int at = 0; at < share; at += LINE)
             __builtin_prefetch(next + at, 0, 2);
-        integer_tile(w, x + t * w->blocks, sums + t * PANEL, TILE, 8, wide, span, false);
+        integer_tile(w, x + t * w.blocks, sums + t * PANEL, TILE, form);
     }
     for (; t < tokens; t++)
-        integer_tile(w, x + t * w->blocks, sums + t * PANEL, 1, 8, wide, span, false);
+        integer_tile(w, x + t * w.blocks, sums + t * PANEL, 1, form);
 }
 
 INLINE void unpack_codes(const uint8_t *block, int blocks, int bits, uint8_t *restrict bytes) {
@@ -93,50 +116,55 @@ INLINE void unpack_codes(const uint8_t *block, int blocks, int bits, uint8_t *re
 /* Each case hands its constants to a kernel that is compiled for them. */
 #define EACH_NARROW_WIDTH(CASE) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6)
 
-static void integer_product(const Matrix *matrix, const uint8_t *panel, int first, int tokens,
-                            float *sums, float *scratch) {
-    int blocks = matrix->columns / BLOCK, bits = matrix->bits;
-    bool halves = matrix->span < BLOCK;
-    float *scales = scratch, *offsets = scales + 2 * blocks * PANEL;
-    const Block *x = (const Block *)matrix->input + first * blocks;
-    expand_scales(matrix, panel, matrix->group / matrix->span, scales, offsets);
-    Operands w = {
-        .codes = panel + matrix->codes_at,
-        .scales = scales,
-        .offsets = needs_offsets(matrix) ? offsets : NULL,
-        .blocks = blocks,
-        .lookahead = PREFETCH_BYTES,
-        .advance = matrix->panel_bytes / blocks,
-    };
-
-    if (tokens == 1) { /* bound by memory: straight from the packed codes */
-#define ONE_TOKEN(BITS)                                                                            \
+static void one_token(const Matrix *matrix, const Operands *w, int count, const Block *x,
+                      float *sums) {
+#define STREAM(BITS)                                                                               \
     case BITS:                                                                                     \
-        if (halves)                                                                                \
-            integer_tile(&w, x, sums, 1, BITS, BITS == 8, BLOCK / 2, true);                        \
+        if (matrix->span < BLOCK)                                                                  \
+            integer_streams(w, count, x, sums, (Form){BITS, BLOCK / 2, BITS == 8});                \
         else                                                                                       \
-            integer_tile(&w, x, sums, 1, BITS, BITS == 8, BLOCK, true);                            \
+            integer_streams(w, count, x, sums, (Form){BITS, BLOCK, BITS == 8});                    \
         break;
-        switch (bits) { EACH_NARROW_WIDTH(ONE_TOKEN) ONE_TOKEN(8) }
-        return;
-    }
+    switch (matrix->bits) { EACH_NARROW_WIDTH(STREAM) STREAM(8) }
+}
 
-    uint8_t *bytes = (uint8_t *)(offsets + 2 * blocks * PANEL);
+static void many_tokens(const Matrix *matrix, Operands w, const Block *x, int tokens, float *sums,
+                        uint8_t *unpacked) {
+    int bytes = matrix->panel_bytes;
+    const uint8_t *next = w.codes - matrix->codes_at + bytes;
 #define UNPACK(BITS)                                                                               \
     case BITS:                                                                                     \
-        unpack_codes(w.codes, blocks, BITS, bytes);                                                \
-        w.codes = bytes;                                                                           \
+        unpack_codes(w.codes, w.blocks, BITS, unpacked);                                           \
+        w.codes = unpacked;                                                                        \
         break;
-    switch (bits) { EACH_NARROW_WIDTH(UNPACK) }
-    const uint8_t *next = panel + matrix->panel_bytes;
-    if (bits == 8 && halves)
-        integer_tiles(&w, x, sums, tokens, true, BLOCK / 2, next, matrix->panel_bytes);
-    else if (bits == 8)
-        integer_tiles(&w, x, sums, tokens, true, BLOCK, next, matrix->panel_bytes);
+    switch (matrix->bits) { EACH_NARROW_WIDTH(UNPACK) }
+    bool wide = matrix->bits == 8, halves = matrix->span < BLOCK;
+    if (wide && halves)
+        integer_tiles(w, x, sums, tokens, (Form){8, BLOCK / 2, true}, next, bytes);
+    else if (wide)
+        integer_tiles(w, x, sums, tokens, (Form){8, BLOCK, true}, next, bytes);
     else if (halves)
-        integer_tiles(&w, x, sums, tokens, false, BLOCK / 2, next, matrix->panel_bytes);
+        integer_tiles(w, x, sums, tokens, (Form){8, BLOCK / 2, false}, next, bytes);
     else
-        integer_tiles(&w, x, sums, tokens, false, BLOCK, next, matrix->panel_bytes);
+        integer_tiles(w, x, sums, tokens, (Form){8, BLOCK, false}, next, bytes);
+}
+
+static void integer_product(const Matrix *matrix, Panels panels, int first, int tokens, float *sums,
+                            float *scratch) {
+    int blocks = matrix->columns / BLOCK, factors = matrix->columns / matrix->span * PANEL;
+    Operands w[STREAMS] = {0};
+    for (int p = 0; p < panels.count; p++) {
+        const uint8_t *panel = panel_at(matrix, panels.first + p * panels.step);
+        float *scales = scratch, *offsets = needs_offsets(matrix) ? scales + factors : NULL;
+        expand_scales(matrix, panel, matrix->group / matrix->span, scales, offsets);
+        w[p] = (Operands){panel + matrix->codes_at, scales, offsets, blocks};
+        scratch += offsets ? 2 * factors : factors;
+    }
+    const Block *x = (const Block *)matrix->input + first * blocks;
+    if (tokens == 1)
+        one_token(matrix, w, panels.count, x, sums);
+    else
+        many_tokens(matrix, w[0], x, tokens, sums, (uint8_t *)scratch);
 }
 
 INLINE void float_tile(const uint8_t *weights, FloatType type, int columns, const float *x,
@@ -145,7 +173,7 @@ INLINE void float_tile(const uint8_t *weights, FloatType type, int columns, cons
     size_t stride = stride_of(columns);
     for (size_t column = 0; column < (size_t)columns; column++) {
         if (tokens == 1)
-            __builtin_prefetch(weights + column * PANEL * float_bytes(type) + PREFETCH_BYTES);
+            __builtin_prefetch(weights + column * PANEL * float_bytes(type) + 4 * PREFETCH_BYTES);
         UNROLLED for (int s = 0; s < SLICES; s++) {
             Floats weight = load_as(type, weights, column * PANEL + s * LANES);
             UNROLLED for (int t = 0; t < tokens; t++)
@@ -185,11 +213,16 @@ static void float_product(const Matrix *matrix, const uint8_t *panel, int first,
         float_tiles(panel, FLOAT32, columns, x, sums, tokens);
 }
 
-/* Fills sums [token][row], bias included. */
-static void panel_product(const Matrix *matrix, int panel, int first, int tokens, float *sums,
-                          float *scratch) {
-    (matrix->span ? integer_product : float_product)(matrix, panel_at(matrix, panel), first,
-                                                     tokens, sums, scratch);
-    for (int i = 0; matrix->bias && i < tokens * PANEL; i += LANES)
-        store(sums + i, load(sums + i) + load(matrix->bias + panel * PANEL + i % PANEL));
+/* Fills sums [token or panel][row], bias included. */
+static void product(const Matrix *matrix, Panels panels, int first, int tokens, float *sums,
+                    float *scratch) {
+    if (matrix->span)
+        integer_product(matrix, panels, first, tokens, sums, scratch);
+    for (int p = 0; p < panels.count; p++, sums += PANEL) {
+        int panel = panels.first + p * panels.step;
+        if (!matrix->span)
+            float_product(matrix, panel_at(matrix, panel), first, tokens, sums, scratch);
+        for (int i = 0; matrix->bias && i < tokens * PANEL; i += LANES)
+            store(sums + i, load(sums + i) + load(matrix->bias + panel * PANEL + i % PANEL));
+    }
 }

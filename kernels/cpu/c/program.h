@@ -17,7 +17,7 @@ enum {
     BLOCK = 32,      /* activations that share a scale */
     PAGE = 32,       /* tokens in a page of the KV cache */
     VALUE_ALIGNMENT = 32, /* a cached value is padded to a multiple of this */
-    TOKEN_GROUP = 64,     /* tokens that a panel is unpacked once for */
+    TOKEN_GROUP = 66,     /* tokens that a panel is unpacked once for */
     QUERY_TILE = 6,       /* queries that share a pass over the cache */
 };
 

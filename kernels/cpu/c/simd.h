@@ -3,7 +3,11 @@
 #pragma once
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
+#ifdef __clang__
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
+#define UNROLLED _Pragma("GCC unroll 32")
+#endif
 
 /* Pins a running sum, or the compiler regroups the additions and runs out of registers. */
 #if defined(__x86_64__) && !defined(THROUGH_SIMDE)

@@ -8,12 +8,7 @@
 #include "pool.h"
 #include "program.h"
 
-#if defined(THROUGH_SIMDE) && VECTOR_BYTES > 16
-#define SIMDE_ENABLE_NATIVE_ALIASES
-#include <simde/x86/avx512.h>
-#include <simde/x86/f16c.h>
-#include <simde/x86/fma.h>
-#elif HAS_X86_KERNELS && VECTOR_BYTES > 16
+#if defined(__x86_64__) && !defined(THROUGH_SIMDE)
 #include <immintrin.h>
 #endif
 

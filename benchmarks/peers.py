@@ -1,0 +1,124 @@
+"""The other engines, and the GGUF files that llama.cpp needs. Each job runs in its own process:
+
+python benchmarks/peers.py JOB ARGUMENTS...
+"""
+
+import json
+import sys
+import time
+
+
+def llama_cpp_model(path: str, threads: str, flash_attention: str):
+    from llama_cpp import Llama
+
+    return Llama(
+        path,
+        n_ctx=1024,
+        n_threads=int(threads),
+        n_threads_batch=int(threads),
+        flash_attn=flash_attention == "on",
+        verbose=False,
+    )
+
+
+def llama_cpp_speed(path: str, threads: str, flash_attention: str) -> None:
+    """As `quickthaw bench`, but with no sampling or detokenizing, which favours llama.cpp."""
+    model = llama_cpp_model(path, threads, flash_attention)
+
+    def speed(batches: list[list[int]]) -> float:
+        model.reset()
+        model.eval([0])
+        started = time.perf_counter()
+        for batch in batches:
+            model.eval(batch)
+        return sum(map(len, batches)) / (time.perf_counter() - started)
+
+    prefill = speed([list(range(100, 612))])
+    print(json.dumps({"prefill": prefill, "decode": speed([[i] for i in range(100, 164)])}))
+
+
+def llama_cpp_answer(path: str, threads: str, flash_attention: str, prompt: str) -> None:
+    model = llama_cpp_model(path, threads, flash_attention)
+    messages = [{"role": "user", "content": prompt}]
+    for chunk in model.create_chat_completion(messages, max_tokens=16, temperature=0, stream=True):
+        print(chunk["choices"][0]["delta"].get("content", ""), end="", flush=True)
+
+
+def llama_cpp_info() -> None:
+    import llama_cpp
+
+    print(llama_cpp.__version__, llama_cpp.llama_print_system_info().decode())
+
+
+def llama_cpp_quantize(source: str, target: str, kind: str, threads: str, pure: str = "") -> None:
+    """The function that `llama-quantize` calls, from the library built for this CPU."""
+    import llama_cpp
+
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    settings.nthread, settings.pure = int(threads), bool(pure)
+    sys.exit(llama_cpp.llama_model_quantize(source.encode(), target.encode(), settings))
+
+
+def mistralrs_build(folder: str, target: str, quant: str) -> None:
+    from mistralrs import Runner, Which
+
+    Runner(Which.Plain(model_id=folder, write_uqff=target), in_situ_quant=quant)
+
+
+def to_gguf(folder: str, target: str) -> None:
+    """A bfloat16 Llama checkpoint with SmolLM2's kind of tokenizer, as a GGUF file."""
+    from pathlib import Path
+
+    import gguf
+    import torch
+    from safetensors.torch import load_file
+
+    config, tokenizer, settings = (
+        json.loads(Path(folder, f"{name}.json").read_bytes())
+        for name in ("config", "tokenizer", "tokenizer_config")
+    )
+    writer = gguf.GGUFWriter(target, "llama")
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(config["rope_theta"])
+
+    vocabulary = tokenizer["model"]["vocab"]
+    control = {token["content"] for token in tokenizer["added_tokens"]}
+    tokens = sorted(vocabulary, key=vocabulary.get)
+    merges = tokenizer["model"]["merges"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokens)
+    writer.add_token_types([3 if token in control else 1 for token in tokens])
+    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in merges])
+    writer.add_bos_token_id(config["bos_token_id"])
+    writer.add_eos_token_id(config["eos_token_id"])
+    writer.add_add_bos_token(False)
+    writer.add_chat_template(settings["chat_template"])
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    head_size = config["hidden_size"] // config["num_attention_heads"]
+    for name, tensor in load_file(Path(folder, "model.safetensors")).items():
+        if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbouring dimensions
+            halves = tensor.reshape(-1, 2, head_size // 2, tensor.shape[1])
+            tensor = halves.swapaxes(1, 2).reshape(tensor.shape)
+        name = names.get_name(name, try_suffixes=(".weight",))
+        if tensor.ndim == 1:
+            writer.add_tensor(name, tensor.float().numpy())
+        else:
+            raw = tensor.view(torch.uint8).numpy()
+            writer.add_tensor(name, raw, raw_dtype=gguf.GGMLQuantizationType.BF16)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

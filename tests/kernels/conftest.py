@@ -1,0 +1,41 @@
+import importlib.util
+import subprocess
+import sysconfig
+
+import pytest
+
+from quickthaw.kernels import cpu
+from quickthaw.kernels.cpu import _native, runner
+from support import ROOT
+
+
+@pytest.fixture(scope="session")
+def emulated_kernels(tmp_path_factory):
+    """The same C, with SIMDe standing in for the instructions that this CPU lacks."""
+    if subprocess.run(["cc", "-E", "-"], input=b"#include <simde/simde-common.h>", capture_output=True).returncode:
+        pytest.skip("SIMDe's headers are not installed")
+    library = tmp_path_factory.mktemp("simde") / "_native.so"
+    native = ["-mavx2", "-mfma", "-mf16c"] if _native.supports("avx2") else []
+    subprocess.run(
+        [
+            *("cc", "-shared", "-fPIC", "-O1", "-pthread", "-ffp-contract=off", "-Wno-psabi"),
+            *("-include", ROOT / "tests/kernels/through_simde.h", *native),
+            *(f"-I{sysconfig.get_path('include')}", "-o", library),
+            *(ROOT / "kernels/cpu/c").glob("*.c"),
+        ],
+        check=True,
+    )
+    spec = importlib.util.spec_from_file_location("_native", library)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@pytest.fixture(params=cpu.INSTRUCTION_SETS)
+def instruction_set(request, monkeypatch):
+    """Forces each path in turn."""
+    monkeypatch.setenv("QUICKTHAW_CPU", request.param)
+    if not _native.supports(request.param):
+        for module in (cpu, runner):
+            monkeypatch.setattr(module, "_native", request.getfixturevalue("emulated_kernels"))
+    assert cpu.instruction_set() == request.param

@@ -1,0 +1,118 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from quickthaw import QuickthawError
+from support import error
+from support.graphs import LAYOUTS, EveryOp, OneProduct, start, step, whole
+from support.servers import wait_until
+
+pytestmark = pytest.mark.native
+
+TOKENS = np.random.default_rng(1).integers(0, 40, 200)
+each_layout = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+
+
+def rounded_to_int8(x):
+    blocks = x.reshape(len(x), -1, 32)
+    scales = np.abs(blocks).max(axis=2, keepdims=True) / 127
+    return (np.rint(blocks / scales) * scales).reshape(x.shape)
+
+
+def uses_integers(layout):
+    return not layout.dense and not layout.table and layout.group % 16 == 0
+
+
+@each_layout
+@pytest.mark.parametrize("tokens", [1, 2, 71])
+def test_a_product_is_exact_but_for_the_rounding_of_activations(instruction_set, layout, tokens):
+    runner, weights = start("cpu", OneProduct(rows=150, columns=512), layout)
+    x = np.random.default_rng(tokens).normal(size=(tokens, 512)).astype(np.float32)
+    seen = rounded_to_int8(x) if uses_integers(layout) else x
+    products = runner.run(step(whole(TOKENS[:tokens]), embeddings=x)) - weights["matrix.bias"]
+    assert error(products, seen @ weights["matrix.weight"].T) < 2e-5
+
+
+@each_layout
+def test_embedding_decodes_rows(instruction_set, layout):
+    runner, weights = start("cpu", OneProduct(rows=16, columns=256), layout)
+    rows = runner.run(step(whole(np.arange(40)), layers=range(0)))
+    assert error(rows, weights["table.weight"]) < 1e-6
+
+
+@each_layout
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("highest", [True, False])
+def test_extreme_codes_do_not_overflow_the_16_bit_sums(instruction_set, layout, sign, highest):
+    def extreme(planes):
+        code = (2**layout.bits - 1) * highest
+        return planes if layout.dense else planes._replace(codes=np.full_like(planes.codes, code))
+
+    runner, weights = start("cpu", OneProduct(rows=16, columns=256), layout, edit=extreme)
+    for tokens in (1, 7):
+        x = np.full((tokens, 256), sign, np.float32)
+        expected = x @ weights["matrix.weight"].T + weights["matrix.bias"]
+        assert error(runner.run(step(whole(TOKENS[:tokens]), embeddings=x)), expected) < 1e-5
+
+
+@pytest.mark.parametrize("layout", ["q4_0", "q8_0", "q5k", "q6k", "bf16", "table"])
+def test_a_row_does_not_depend_on_its_batch_or_the_threads(instruction_set, layout):
+    alone, _ = start("cpu", EveryOp(), LAYOUTS[layout], threads=1)
+    expected = [alone.run(step(([id], at, [0, 1, 2]))) for at, id in enumerate(TOKENS[:75])]
+
+    crowded, _ = start("cpu", EveryOp(), LAYOUTS[layout], threads=3)
+    pages = [9, 2, 5]
+    first = crowded.run(step((TOKENS[100:103], 0, [0]), (TOKENS[:68], 0, pages)))[3:]
+    second = crowded.run(step((TOKENS[68:75], 68, pages), (TOKENS[103:104], 3, [0])))[:7]
+    np.testing.assert_array_equal(np.concatenate([first, second]), np.concatenate(expected))
+
+
+@pytest.mark.parametrize("layout", ["q4_0", "q8_0", "f16"])
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_rounding_does_not_hide_non_finite_activations(instruction_set, layout, poison):
+    runner, _ = start("cpu", OneProduct(rows=16, columns=64), LAYOUTS[layout])
+    x = np.ones((2, 64), np.float32)
+    x[1, 37] = poison
+    finite = np.isfinite(runner.run(step(whole([0, 1]), embeddings=x)))
+    assert finite[0].all()
+    assert not finite[1].any()
+
+
+def test_an_unknown_instruction_set_is_refused(monkeypatch):
+    monkeypatch.setenv("QUICKTHAW_CPU", "vax")
+    with pytest.raises(QuickthawError, match=r"QUICKTHAW_CPU is 'vax'.*portable"):
+        start("cpu", OneProduct(16, 32))
+
+
+def test_many_threads_on_few_cores_finish_every_job():
+    runner, _ = start("cpu", EveryOp(), LAYOUTS["q4_0"], threads=9)
+    expected = runner.run(step(whole(TOKENS[:2])))
+    for _ in range(200):
+        np.testing.assert_array_equal(runner.run(step(whole(TOKENS[:2]))), expected)
+
+
+@pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="needs /proc")
+def test_idle_workers_sleep_and_end_with_their_runner():
+    def states():
+        tasks = Path("/proc/self/task").iterdir()
+        return {task.name: (task / "stat").read_text().rsplit(") ")[1][0] for task in tasks}
+
+    before = states()
+    runner, _ = start("cpu", EveryOp(), LAYOUTS["q4_0"], threads=4)
+    runner.run(step(whole(TOKENS[:9])))
+    workers = states().keys() - before.keys()
+    assert len(workers) == 3
+    wait_until(lambda: all(states()[worker] == "S" for worker in workers))
+    del runner
+    wait_until(lambda: not workers & states().keys())
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_can_run():
+    runner, _ = start("cpu", EveryOp(), LAYOUTS["q4_0"])
+    expected = runner.run(step(whole(TOKENS[:9])))
+    if (child := os.fork()) == 0:
+        os._exit(int(not np.array_equal(runner.run(step(whole(TOKENS[:9]))), expected)))
+    assert os.waitpid(child, 0)[1] == 0

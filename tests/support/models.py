@@ -1,0 +1,90 @@
+"""Tiny random checkpoints, written and run by transformers."""
+
+import json
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+CONTROL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+SHAPE = {
+    "vocab_size": 275,  # more than the tokenizer has, and no multiple of a panel
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.05,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+def byte_tokenizer():
+    """One token for each byte, so that most characters take several."""
+    tokens = [*CONTROL, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(CONTROL)
+    return tokenizer
+
+
+def tokenizer_documents(template=TEMPLATE):
+    settings = {"chat_template": template, "bos_token": CONTROL[1], "eos_token": CONTROL[2]}
+    return {
+        "tokenizer.json": byte_tokenizer().to_str(),
+        "tokenizer_config.json": json.dumps(settings),
+    }
+
+
+def save(folder, model_type, dtype="bfloat16", shard_size="1GB", seed=0, **settings):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SHAPE | settings))
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 1:  # they start as zeros and ones, which would hide mistakes
+            parameter.data.normal_(0 if name.endswith("bias") else 1, 0.3)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
+    for name, text in tokenizer_documents().items():
+        (folder / name).write_text(text, encoding="utf-8")
+    return folder
+
+
+def oracle(model):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).requires_grad_(False)
+
+
+def oracle_logits(model, ids):
+    import torch
+
+    return oracle(model)(torch.tensor([ids])).logits[0].numpy()
+
+
+def edit_json(path, **changes):
+    """A value of `...` removes its key."""
+    content = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in content.items() if value != ...}))
+
+
+def edit_tensors(folder, edit):
+    from safetensors.torch import load, save_file
+
+    tensors = load((folder / "model.safetensors").read_bytes())
+    edit(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def download(name):
+    from huggingface_hub import snapshot_download
+
+    return snapshot_download(name, allow_patterns=["*.json", "model.safetensors"])

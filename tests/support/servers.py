@@ -1,0 +1,212 @@
+"""Real servers, and a stand-in for the Hub, all on loopback."""
+
+import hashlib
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import pytest
+
+ACCESS_KEY, SECRET_KEY, BUCKET = "test", "testsecret", "models"
+
+_held = []
+
+
+def nowhere():
+    """A URL that refuses connections: we hold its port, and do not listen."""
+    _held.append(socket.socket())
+    _held[-1].bind(("127.0.0.1", 0))
+    return f"http://127.0.0.1:{_held[-1].getsockname()[1]}"
+
+
+def free_ports(count):
+    """SeaweedFS takes each port plus 10,000 too, and both stay below the ephemeral range."""
+    ports = []
+    for port in range(12000 + os.getpid() % 500 * 16, 22000):
+        try:
+            for each in (port, port + 10000):
+                socket.create_server(("127.0.0.1", each)).close()
+        except OSError:
+            continue
+        ports.append(port)
+        if len(ports) == count:
+            return ports
+    raise RuntimeError("no free ports")
+
+
+@contextmanager
+def running(command, log, **options):
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            command, stdout=output, stderr=output, start_new_session=True, **options
+        )
+    try:
+        yield process
+    finally:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def eventually(attempt, seconds=60):
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            return attempt()
+        except Exception:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.2)
+
+
+def wait_until(condition):
+    def attempt():
+        assert condition()
+
+    eventually(attempt)
+
+
+def s3_client(endpoint):
+    import boto3
+
+    keys = {"aws_access_key_id": ACCESS_KEY, "aws_secret_access_key": SECRET_KEY}
+    return boto3.client("s3", endpoint_url=endpoint, **keys)
+
+
+@contextmanager
+def s3(folder):
+    """SeaweedFS if it is on PATH, else moto's server."""
+    ports = port, master, volume, filer = free_ports(4)
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    if shutil.which("weed"):
+        command = [
+            *("weed", "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"),
+            *("-master.telemetry=false", "-master.peers=none", "-master.volumeSizeLimitMB=1024"),
+            *(f"-master.port={master}", f"-volume.port={volume}", f"-filer.port={filer}"),
+            *("-volume.max=100", "-s3", f"-s3.port={port}", "-s3.port.iceberg=0"),
+        ]
+    endpoint = f"http://127.0.0.1:{port}"
+    try:
+        with running(command, folder / "server.log", cwd=folder):
+            eventually(lambda: socket.create_connection(("127.0.0.1", port)).close())
+            client = s3_client(endpoint)
+            eventually(lambda: client.create_bucket(Bucket=BUCKET))
+            eventually(lambda: client.put_object(Bucket=BUCKET, Key="ready", Body=bytes(1 << 16)))
+            yield endpoint
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        for each in (*ports, *(port + 10000 for port in ports)):
+            for leftover in Path(tempfile.gettempdir()).glob(f"seaweedfs-*-{each}.sock"):
+                leftover.unlink()
+
+
+@contextmanager
+def lambda_function(folder, **variables):
+    """The handler under awslambdaric and AWS's emulator. Yields a function that invokes it."""
+    import boto3
+
+    if not shutil.which("aws-lambda-rie"):
+        pytest.skip("aws-lambda-rie is not on PATH")
+    front, back = free_ports(2)
+    command = [
+        *("aws-lambda-rie", "--runtime-interface-emulator-address", f"127.0.0.1:{front}"),
+        *("--runtime-api-address", f"127.0.0.1:{back}"),
+        *(sys.executable, "-m", "awslambdaric", "quickthaw.handlers.aws_lambda.handler"),
+    ]
+    with running(command, folder / "lambda.log", cwd=folder, env=os.environ | variables):
+        eventually(lambda: socket.create_connection(("127.0.0.1", front)).close())
+        client = boto3.client("lambda", endpoint_url=f"http://127.0.0.1:{front}")
+        yield lambda event: json.load(
+            client.invoke(FunctionName="function", Payload=json.dumps(event))["Payload"]
+        )
+
+
+@contextmanager
+def serving(handler):
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+class QuietHandler(BaseHTTPRequestHandler):
+    def reply(self, status, body=b"", headers=()):
+        self.send_response(status)
+        for name, value in ({"Content-Length": len(body)} | dict(headers)).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+class Hub:
+    """Serves folders as the revisions of `acme/tiny`, to huggingface_hub's real client."""
+
+    def __init__(self, **revisions):
+        self.revisions = revisions
+        self.token = None  # if set, the files are gated
+        self.corrupt_downloads = 0
+        self.downloads = []
+
+    def commit(self, revision):
+        return hashlib.sha1(bytes(self.revisions[revision])).hexdigest()
+
+    def handler(self):
+        hub = self
+
+        class Handler(QuietHandler):
+            def do_GET(self):
+                self.reply(*hub._answer(self))
+
+            do_HEAD = do_GET
+
+        return Handler
+
+    def _answer(self, request):
+        path = urlsplit(request.path).path.removeprefix("/api/models")
+        if not path.startswith("/acme/tiny"):
+            return 404, b"", {"X-Error-Code": "RepoNotFound"}
+        action, revision, *file = path.split("/")[3:] or ("revision", "main")
+        revision = {self.commit(name): name for name in self.revisions}.get(revision, revision)
+        if revision not in self.revisions:
+            return 404, b"", {"X-Error-Code": "RevisionNotFound"}
+        commit, folder = self.commit(revision), self.revisions[revision]
+        if action == "revision":
+            return 200, json.dumps({"id": "acme/tiny", "sha": commit}).encode()
+        if action == "tree":
+            return 200, json.dumps([_listed(path) for path in folder.iterdir()]).encode()
+        if self.token and request.headers["Authorization"] != f"Bearer {self.token}":
+            return 401, b"", {"X-Error-Code": "GatedRepo"}
+        content = (folder / file[0]).read_bytes()
+        headers = {"X-Repo-Commit": commit, "ETag": _listed(folder / file[0])["oid"]}
+        if request.command == "GET":
+            self.downloads.append(file[0])
+            if file[0].endswith(".safetensors") and self.corrupt_downloads:
+                self.corrupt_downloads -= 1
+                content = content[:-9] + b"corrupted"
+        return 200, content, headers
+
+
+def _listed(path):
+    content = path.read_bytes()
+    oid = hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
+    entry = {"type": "file", "path": path.name, "size": len(content), "oid": oid}
+    if path.suffix == ".safetensors":
+        digest = hashlib.sha256(content).hexdigest()
+        entry["lfs"] = {"oid": digest, "size": len(content), "pointerSize": 130}
+    return entry
