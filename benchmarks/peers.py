@@ -4,6 +4,7 @@ python benchmarks/peers.py JOB ARGUMENTS...
 """
 
 import json
+import os
 import sys
 import time
 
@@ -60,10 +61,17 @@ def llama_cpp_quantize(source: str, target: str, kind: str, threads: str, pure: 
     sys.exit(llama_cpp.llama_model_quantize(source.encode(), target.encode(), settings))
 
 
-def mistralrs_build(folder: str, target: str, quant: str) -> None:
+def mistralrs_build(folder: str, target: str, quant: str, threads: str) -> None:
+    os.environ["RAYON_NUM_THREADS"] = threads
     from mistralrs import Runner, Which
 
     Runner(Which.Plain(model_id=folder, write_uqff=target), in_situ_quant=quant)
+
+
+def download(model: str) -> None:
+    from huggingface_hub import snapshot_download
+
+    print(snapshot_download(model, allow_patterns=["*.json", "model.safetensors"]))
 
 
 def to_gguf(folder: str, target: str) -> None:
@@ -96,7 +104,8 @@ def to_gguf(folder: str, target: str) -> None:
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(tokens)
     writer.add_token_types([3 if token in control else 1 for token in tokens])
-    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in merges])
+    if merges:
+        writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in merges])
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
     writer.add_add_bos_token(False)

@@ -1,6 +1,7 @@
 """A Llama checkpoint of random weights, made with no network."""
 
 import json
+import sys
 from pathlib import Path
 
 import torch
@@ -28,7 +29,9 @@ def write(folder: Path, width: int, mlp_width: int, layers: int, vocabulary: int
     }
     documents = {
         "config.json": json.dumps(config),
-        "tokenizer.json": Tokenizer(models.BPE({f"t{i}": i for i in range(vocabulary)}, [])).to_str(),
+        "tokenizer.json": Tokenizer(
+            models.BPE({f"t{i}": i for i in range(vocabulary)}, [])
+        ).to_str(),
         "tokenizer_config.json": json.dumps({"chat_template": "{{ messages[0].content }}"}),
     }
     folder.mkdir(parents=True)
@@ -41,3 +44,7 @@ def write(folder: Path, width: int, mlp_width: int, layers: int, vocabulary: int
     }
     save_file(tensors, folder / "model.safetensors")
     return folder
+
+
+if __name__ == "__main__":
+    write(Path(sys.argv[1]), *map(int, sys.argv[2:]))

@@ -82,7 +82,7 @@ class Quantization(ABC):
 
     layout: Layout
     block: int = 32
-    """A row must be a multiple of this, which unless dense is a multiple of 32 and of the groups."""
+    """A row is a multiple of this; unless dense, this is a multiple of 32 and of the groups."""
     revision: int = 1
     """Part of an artifact's key: raise it whenever `encode` starts to give other bytes."""
     promoted: str | None = None

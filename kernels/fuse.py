@@ -49,7 +49,11 @@ def fuse(graph: Graph) -> Sequence[Value | Product]:
                 absorbed.add(one)
             elif isinstance(other, Silu) and feeds_only(other, node):
                 (gate,) = other.inputs
-                if isinstance(gate, Linear) and feeds_only(gate, other) and gate.inputs == one.inputs:
+                if (
+                    isinstance(gate, Linear)
+                    and feeds_only(gate, other)
+                    and gate.inputs == one.inputs
+                ):
                     fused[node] = Product([gate, one], [node], gated=True)
                     absorbed |= {gate, other, one}
 

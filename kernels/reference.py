@@ -87,7 +87,9 @@ class ReferenceRunner:
                 return _rotated(x[0], inputs.rotation(node.rotary), node.head_size)
             case nodes.Attention():
                 spans = inputs.spans()
-                return torch.cat([self._attend(node, x[0][rows], *rest) for rows, *rest in spans])
+                return torch.cat(
+                    [self._attend(node, x[0][rows], span, slots) for rows, span, slots in spans]
+                )
             case nodes.Silu():
                 return functional.silu(x[0])
             case Add():
@@ -154,5 +156,5 @@ class _StepInputs:
 def _rotated(x: torch.Tensor, rotation: torch.Tensor, head_size: int) -> torch.Tensor:
     cos, sin = rotation[:, 0, None], rotation[:, 1, None]
     half = rotation.shape[-1]
-    a, b, rest = x.view(len(x), -1, head_size).split([half, half, head_size - 2 * half], dim=-1)
+    a, b, rest = x.view(len(x), -1, head_size).tensor_split([half, 2 * half], dim=-1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).view(x.shape)

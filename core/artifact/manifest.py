@@ -1,7 +1,7 @@
 """The manifest lists an artifact's files and tensors. Written last, it makes the artifact exist."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -55,7 +55,7 @@ class Manifest:
             name: Entry(tuple(shape), encoding, {key: Part(*part) for key, part in parts.items()})
             for name, (shape, encoding, parts) in fields["tensors"].items()
         }
-        return cls(**fields | {"files": files, "tensors": tensors})
+        return replace(cls(**fields), files=files, tensors=tensors)
 
     @classmethod
     def read(cls, store: Store, key: str) -> Self:

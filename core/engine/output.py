@@ -9,7 +9,8 @@ from typing import Literal, Self
 from .tokenizer import Tokenizer
 
 _INCOMPLETE = "\ufffd"
-_CONTEXT_TOKENS = 4  # a token's text can depend on its neighbours, as with leading spaces
+# A token's text can depend on the character before it, which takes at most this many tokens.
+_CONTEXT_TOKENS = 4
 
 
 @dataclass
@@ -71,7 +72,8 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, preceding: Sequence[int] = ()) -> None:
         self._decode = tokenizer.decode
-        self._window = list(preceding[-_CONTEXT_TOKENS:])
+        tails = (list(preceding[-count:]) for count in range(1, _CONTEXT_TOKENS + 1))
+        self._window = next((tail for tail in tails if _INCOMPLETE not in self._decode(tail)), [])
         self._settled = len(self._window)  # tokens of the window whose text is out
         self._emitted = len(self._decode(self._window))  # characters of the window that are out
 

@@ -108,7 +108,9 @@ def _plain_message(message: Any, index: int) -> dict[str, Any]:
     if isinstance(content, list) and all(map(_is_text_part, content)):
         content = "\n".join(part["text"] for part in content)
     if not isinstance(content, str):
-        raise InvalidRequest(f"the content of message {index} must be text, or a list of text parts")
+        raise InvalidRequest(
+            f"the content of message {index} must be text, or a list of text parts"
+        )
     return {**message, "content": content}
 
 

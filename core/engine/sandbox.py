@@ -59,7 +59,7 @@ class BudgetedSandbox(ImmutableSandboxedEnvironment):
         self.filters["_charged"] = pass_context(lambda _, value: _charged(value))
         self.filters["_timed"] = pass_context(lambda _, items: _timed(items))
         self.optimized = False
-        self.concat = _joined  # type: ignore[assignment]
+        self.concat = _joined  # type: ignore[method-assign]
         _start_budget()
         return self.from_string(_Metering().visit(self.parse(source)).set_environment(self))
 
@@ -172,6 +172,8 @@ def _price(name: str, subject: Any, arguments: Iterable[Any]) -> int:
         return largest * max((text.count(str(each)) for each in arguments), default=0)
     if name in ("format", "format_map"):
         text = str(subject)
+        if re.search(r"{[^{}:]*:[^{}]*{", text):
+            raise OverBudget("computes a field's width, which no budget can foresee")
         widths = sum(int(digits[:12]) for digits in re.findall("[1-9][0-9]*", text))
         return widths + largest * (text.count("%") + text.count("{"))
     return 0

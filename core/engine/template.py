@@ -27,9 +27,9 @@ class ChatTemplate:
             raise _faulty(error) from error
 
     def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
-        variables = dict(messages=messages, add_generation_prompt=True, tools=None, documents=None)
+        variables = {"messages": messages, "add_generation_prompt": True}
         try:
-            return sandbox.render(self._template, variables)
+            return sandbox.render(self._template, variables | {"tools": None, "documents": None})
         except InvalidRequest:
             raise
         except Exception as error:  # a template can raise anything

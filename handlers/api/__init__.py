@@ -62,5 +62,10 @@ def chat_reply(model: Model, name: str, request: ChatRequest) -> dict[str, Any]:
 
 def error_reply(error: InvalidRequest) -> dict[str, Any]:
     return {
-        "error": {"message": str(error), "type": "invalid_request_error", "param": None, "code": None}
+        "error": {
+            "message": str(error),
+            "type": "invalid_request_error",
+            "param": None,
+            "code": None,
+        }
     }

@@ -25,7 +25,9 @@ def bench(arguments: Namespace) -> None:
     prefill, decode = map(statistics.median, zip(*rounds, strict=True))
     if arguments.json:
         sizes = {"prefill_tokens": prompt, "decode_tokens": decoded}
-        print(json.dumps({"prefill": prefill, "decode": decode, **sizes, "artifact": model.artifact}))
+        print(
+            json.dumps({"prefill": prefill, "decode": decode, **sizes, "artifact": model.artifact})
+        )
     else:
         print(f"prefill {prefill:9,.1f} tokens/s  ({prompt} tokens at once)")
         print(f"decode  {decode:9,.1f} tokens/s  ({decoded} tokens, one at a time)")

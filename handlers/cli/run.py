@@ -24,7 +24,9 @@ def load(arguments: Namespace) -> Model:
 
 def run(arguments: Namespace) -> None:
     given = vars(arguments)
-    options = cast(Options, {name: given[name] for name in Options.__annotations__ if name in given})
+    options = cast(
+        Options, {name: given[name] for name in Options.__annotations__ if name in given}
+    )
     settle(options, {})  # a wrong flag should not wait for a download
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")

@@ -1,4 +1,4 @@
-"""x times a packed matrix, transposed. A tile of weights is decoded in registers, never in memory."""
+"""x times a packed matrix, transposed. Weights are decoded a tile at a time, in registers."""
 
 # Triton reads a kernel's annotations itself, and its values are nothing that mypy can follow.
 # mypy: disable-error-code="no-untyped-def, no-untyped-call"

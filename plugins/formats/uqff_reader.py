@@ -15,7 +15,9 @@ def read_tensors(shards: Sequence[Path], residual: Path) -> dict[str, Tensor]:
     entries = read_entries([*shards, residual], may_repeat=("uqff.",))
     _check_version(entries, shards[0])
     tensors = {}
-    for name in [name.removesuffix(".format") for name in entries if name.endswith("weight.format")]:
+    for name in [
+        name.removesuffix(".format") for name in entries if name.endswith("weight.format")
+    ]:
         try:
             tensors[name] = _take_layer(entries, name)
         except (KeyError, ValueError, TypeError, ZeroDivisionError) as error:

@@ -16,7 +16,8 @@ class Dense(Quantization):
 
     def decode(self, parts: Parts) -> NDArray[np.float32]:
         if self.layout.dtype == "bfloat16":  # the upper half of a float32
-            return np.left_shift(self.unpack(parts).codes, 16, dtype=np.uint32).view(np.float32)
+            bits: NDArray[np.uint32] = np.left_shift(self.unpack(parts).codes, 16, dtype=np.uint32)
+            return bits.view(np.float32)
         return parts["weight"].view(self.layout.dtype).astype(np.float32)
 
     def unpack(self, parts: Parts) -> Planes:

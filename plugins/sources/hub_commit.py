@@ -20,10 +20,18 @@ class Commit(Snapshot):
         self._listing: dict[str, RepoFile] = {}
         self._fetched: dict[str, Path] = {}
         with self._explained():
+            # This fetches no file, and notes in the Hub's cache which commit the revision names.
+            folder = Path(
+                snapshot_download(name, revision=revision, token=token, allow_patterns=[])
+            )
+            self._commit = folder.name
             if constants.HF_HUB_OFFLINE:
-                self._list_cache()
+                self._fetched = {path.name: path for path in folder.iterdir() if path.is_file()}
+                self.files = {file: path.stat().st_size for file, path in self._fetched.items()}
             else:
-                self._list_hub()
+                tree = HfApi(token=token).list_repo_tree(name, revision=self._commit)
+                self._listing = {each.path: each for each in tree if isinstance(each, RepoFile)}
+                self.files = {file: listed.size for file, listed in self._listing.items()}
 
     def fetch(self, file: str) -> Path:
         if file not in self._fetched:
@@ -33,23 +41,6 @@ class Commit(Snapshot):
 
     def identity(self, files: Sequence[str], cache: Path) -> str:
         return f"hf:{self.name}@{self._commit}"
-
-    def _list_hub(self) -> None:
-        api = HfApi(token=self._token)
-        self._commit = str(api.model_info(self.name, revision=self._revision, timeout=30).sha)
-        tree = api.list_repo_tree(self.name, revision=self._commit)
-        self._listing = {each.path: each for each in tree if isinstance(each, RepoFile)}
-        self.files = {name: file.size for name, file in self._listing.items()}
-
-    def _list_cache(self) -> None:
-        folder = Path(
-            snapshot_download(
-                self.name, revision=self._revision, local_files_only=True, allow_patterns=[]
-            )
-        )
-        self._commit = folder.name
-        self._fetched = {path.name: path for path in folder.iterdir() if path.is_file()}
-        self.files = {name: path.stat().st_size for name, path in self._fetched.items()}
 
     def _download(self, file: str) -> Path:
         # The artifact's key names the commit, so a damaged copy must never be built from.
@@ -99,8 +90,8 @@ class Commit(Snapshot):
         if isinstance(error, OSError) and error.filename:
             return f"cannot write {error.filename}: {error.strerror}; point HF_HOME elsewhere"
         return (
-            f"cannot fetch {self.name} from the Hub ({error}); check the network, or use a store "
-            "that holds this model at this --quant"
+            f"cannot fetch {self.name} from the Hub ({error}); check the network, use a store "
+            "that holds this model at this --quant, or set HF_HUB_OFFLINE=1 if it was downloaded"
         )
 
 

@@ -12,7 +12,9 @@ from support import ROOT
 @pytest.fixture(scope="session")
 def emulated_kernels(tmp_path_factory):
     """The same C, with SIMDe standing in for the instructions that this CPU lacks."""
-    if subprocess.run(["cc", "-E", "-"], input=b"#include <simde/simde-common.h>", capture_output=True).returncode:
+    if subprocess.run(
+        ["cc", "-E", "-"], input=b"#include <simde/simde-common.h>", capture_output=True
+    ).returncode:
         pytest.skip("SIMDe's headers are not installed")
     library = tmp_path_factory.mktemp("simde") / "_native.so"
     native = ["-mavx2", "-mfma", "-mf16c"] if _native.supports("avx2") else []

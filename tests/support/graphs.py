@@ -45,7 +45,11 @@ def by_the_formula(layout, planes):
 
     def factors(own, shared):
         spread = own.astype("f4").repeat(layout.group, axis=1)
-        return spread * shared.astype("f4").repeat(layout.supergroup, 1) if layout.supergroup else spread
+        return (
+            spread * shared.astype("f4").repeat(layout.supergroup, 1)
+            if layout.supergroup
+            else spread
+        )
 
     codes = planes.codes.astype(int)
     values = np.array(layout.table)[codes] if layout.table else codes - layout.zero
@@ -55,7 +59,11 @@ def by_the_formula(layout, planes):
 
 def start(backend, architecture, layout=DENSE, pages=16, threads=2, edit=lambda planes: planes):
     """The runner, and its weights in float32."""
-    backend, graph, random = registry.backends[backend], trace(architecture), np.random.default_rng(0)
+    backend, graph, random = (
+        registry.backends[backend],
+        trace(architecture),
+        np.random.default_rng(0),
+    )
     packed, decoded = {}, {}
     for name, shape in graph.weights.values():
         if len(shape) == 1:

@@ -22,7 +22,7 @@ INLINE uint16_t *values_of(const Cache *cache, int page) {
     return keys_of(cache, page) + PAGE * cache->op->head_size;
 }
 
-/* The last vector may reach into the next head or a buffer's slack. Nothing comes of those lanes. */
+/* The last vector may reach into the next head, or a buffer's slack. Those lanes go unused. */
 static void remember(const Cache *cache, int index, const float *key, const float *value) {
     int size = cache->op->head_size;
     uint16_t *keys = keys_of(cache, index / PAGE) + index % PAGE;
@@ -128,9 +128,11 @@ INLINE void mix(const Tile *tile, int count, const float *totals) {
 INLINE void attend_queries(const Tile *tile, int count) {
     float totals[QUERY_TILE];
     score(tile, count);
-    for (int q = 0; q < count; q++)
+    for (int q = 0; q < count; q++) {
+        const Query *query = &tile->queries[q];
         totals[q] = soften(tile->weights + q * tile->stride, tile->stride,
-                           tile->queries[q].first - tile->first, tile->queries[q].end - tile->first);
+                           query->first - tile->first, query->end - tile->first);
+    }
     mix(tile, count, totals);
 }
 

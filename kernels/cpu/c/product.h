@@ -5,7 +5,8 @@
 #include "panel.h"
 
 enum {
-    TILE = SLICES == 1 ? 6 : SLICES == 2 ? 3 : 2, /* tokens at a time: as many as the registers hold */
+    /* Tokens at a time: as many as the registers hold. */
+    TILE = SLICES == 1 ? 6 : SLICES == 2 ? 3 : 2,
     /* One token is bound by memory, and a core reads several distant streams faster than one. */
     STREAMS = 4,
     PREFETCH_BYTES = 512,

@@ -1,0 +1,260 @@
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tracemalloc
+
+import msgpack
+import pytest
+
+import quickthaw
+from quickthaw import QuickthawError, registry
+from quickthaw.artifact import manifest, records, scratch
+from quickthaw.artifact.build import Build
+from quickthaw.artifact.origin import Origin
+from quickthaw.plugins.sources import local
+from quickthaw.plugins.stores.folder import FolderStore
+from support import HELLO, TYPES, cli, error, models
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def export(source, quant, folder, threads=2):
+    return Build(Origin.parse(str(source)), quant).export(folder, threads)
+
+
+def test_a_miss_builds_then_the_store_restores_then_the_image_maps(qwen2, cache):
+    built = quickthaw.load(qwen2)
+    shutil.rmtree(cache / "images")
+    restored, mapped = quickthaw.load(qwen2), quickthaw.load(built.artifact)
+    assert [each.cache for each in (built, restored, mapped)] == ["miss", "store", "local"]
+    assert error(mapped.logits(HELLO), built.logits(HELLO)) == 0
+
+
+@pytest.mark.parametrize("quant", [*TYPES, "none"])
+def test_the_back_ends_agree(qwen2, quant):
+    pytest.importorskip("triton")
+    torch, cpu, triton = (
+        quickthaw.load(qwen2, quant=quant, backend=name).logits(HELLO)
+        for name in ("torch", "cpu", "triton")
+    )
+    assert error(cpu, torch) < 0.025  # int8 activations
+    assert error(triton, torch) < 0.01
+    bits = 16 if quant == "none" else int(quant[1])
+    exact = quickthaw.load(qwen2, quant="none", backend="torch").logits(HELLO)
+    assert error(torch, exact) < 5 / 2**bits
+
+
+@pytest.mark.parametrize("quant", ["q4_0", "q4k", "q6k"])
+def test_the_bytes_are_the_same_on_1_thread_and_on_8(tmp_path, quant):
+    source = models.save(tmp_path / "model", "qwen2", intermediate_size=8192)
+    export(source, quant, tmp_path / "one", threads=1)
+    moved = source.rename(tmp_path / "moved")
+    export(moved, quant, tmp_path / "eight", threads=8)
+    assert contents(tmp_path / "one") == contents(tmp_path / "eight")
+
+
+@pytest.mark.parametrize(
+    ("quant", "width", "layers", "vocabulary"),
+    [
+        ("q4_0", 256, "q4_0", "q6k"),
+        ("q4k", 256, "q4k", "q6k"),
+        ("q5k", 256, "q5k", "q8_0"),
+        ("q6k", 256, "q6k", "q8_0"),
+        ("q4k", 96, "q4_1", "q8_0"),
+        ("q5k", 96, "q5_1", "q8_0"),
+        ("q6k", 96, "q8_0", "q8_0"),
+        ("q4k", 80, "bf16", "bf16"),
+        (None, 96, "q8_0", "q8_0"),
+    ],
+)
+def test_promotion_and_fallback(tmp_path, quant, width, layers, vocabulary):
+    source = models.save(tmp_path / "model", "qwen2", hidden_size=width)
+    tensors = export(source, quant, tmp_path / "out").tensors
+    assert tensors["model.layers.1.mlp.up_proj.weight"].encoding == layers
+    assert tensors["model.layers.1.mlp.down_proj.weight"].encoding == (quant or "q8_0")
+    assert tensors["model.embed_tokens.weight"].encoding == vocabulary
+    assert tensors["lm_head.weight"].encoding == vocabulary
+    assert next(iter(tensors)) == "model.embed_tokens.weight"
+
+
+def test_a_builds_memory_does_not_grow_with_the_layers(tmp_path, monkeypatch):
+    monkeypatch.setattr("quickthaw.plugins.formats.uqff_writer._SHARD_BYTES", 1 << 20)
+    peaks = []
+    for layers in (4, 4, 24):  # the first warms the imports up
+        folder = tmp_path / str(len(peaks))
+        source = models.save(folder, "llama", num_hidden_layers=layers, intermediate_size=1024)
+        tracemalloc.start()
+        export(source, "q8_0", folder / "out", threads=1)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] - peaks[1] < 5e6  # of 20 MB more weights
+
+
+@pytest.mark.parametrize("settled", [True, False], ids=["noted", "within a tick"])
+def test_a_checkpoint_overwritten_in_place_is_built_again(checkpoint, monkeypatch, cache, settled):
+    if settled:
+        monkeypatch.setattr(local, "_COARSEST_TICK_NS", 0)
+    old = quickthaw.load(checkpoint)
+    assert (cache / "sources").exists() == settled
+    weights = checkpoint / "model.safetensors"
+    before = weights.stat()
+    with weights.open("r+b") as file:
+        file.seek(-2, os.SEEK_END)
+        file.write(b"\x00\x40")
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+    new = quickthaw.load(checkpoint)
+    assert new.cache == "miss"
+    assert error(new.logits(HELLO), old.logits(HELLO)) > 0
+
+
+def test_the_key_follows_the_recipe_the_documents_and_the_encoders(checkpoint, monkeypatch):
+    def key(quant="q4_0"):
+        return quickthaw.load(checkpoint, quant=quant).artifact
+
+    keys = [key(), key("q4_1")]
+    monkeypatch.setattr(registry.quantizations["q5k"], "revision", 99)
+    assert key("Q4_0") == keys[0]
+    monkeypatch.setattr(registry.quantizations["q6k"], "revision", 99)  # the embedding's type
+    keys.append(key())
+    models.edit_json(checkpoint / "generation_config.json", eos_token_id=5)
+    keys.append(key())
+    assert len(set(keys)) == 4
+
+
+def test_a_checkpoint_that_changes_during_its_build_is_not_published(checkpoint, tmp_path):
+    build = Build(Origin.parse(str(checkpoint)), None)
+    models.edit_tensors(checkpoint, lambda tensors: tensors["model.norm.weight"].add_(1))
+    with pytest.raises(QuickthawError, match="changed during the build"):
+        build.publish(FolderStore(str(tmp_path / "store")), 1)
+    assert not (tmp_path / "store").exists()
+
+
+def test_a_folder_that_is_gone_is_answered_from_the_store(checkpoint):
+    built = quickthaw.load(checkpoint)
+    shutil.rmtree(checkpoint)
+    assert quickthaw.load(checkpoint).artifact == built.artifact
+
+
+def test_chunks_that_arrive_corrupt_or_short_are_fetched_again(qwen2, cache, monkeypatch):
+    monkeypatch.setattr(manifest, "CHUNK_BYTES", 50_001)  # so that slabs straddle chunks
+    expected = quickthaw.load(qwen2).logits(HELLO)
+    shutil.rmtree(cache / "images")
+    reads, read = [], FolderStore.read
+
+    def unreliable(store, *request):
+        reads.append(request)
+        content = read(store, *request)
+        damaged = [content[:-1], content[:-1] + bytes([content[-1] ^ 1])]
+        return [*damaged, content][(reads.count(request) - 1) % 3]
+
+    monkeypatch.setattr(FolderStore, "read", unreliable)
+    assert error(quickthaw.load(qwen2).logits(HELLO), expected) == 0
+    assert len(set(reads)) > 20
+
+
+@pytest.mark.parametrize("damage", ["corrupt", "truncated", "missing"])
+@pytest.mark.parametrize("name", ["q8_0-0.uqff", "residual.safetensors", "tokenizer.json"])
+def test_a_damaged_object_is_named_and_its_remedy_works(qwen2, cache, name, damage):
+    key = quickthaw.load(qwen2).artifact
+    shutil.rmtree(cache / "images")
+    path = cache / "store/artifacts" / key / name
+    content = path.read_bytes()
+    path.write_bytes(content[:-1] if damage == "truncated" else content[:9] + b"?" + content[10:])
+    if damage == "missing":
+        path.unlink()
+    with pytest.raises(QuickthawError, match=f"{name}.* {damage}.*--force"):
+        quickthaw.load(qwen2)
+    assert not list((cache / "images").glob("*"))
+    cli("build", qwen2, "--force")
+    assert quickthaw.load(qwen2).cache == "store"
+
+
+def test_a_manifest_is_checked_and_versioned(qwen2, cache):
+    path = cache / "store/artifacts" / quickthaw.load(qwen2).artifact / "manifest.msgpack"
+    fields = msgpack.unpackb(path.read_bytes())
+    assert fields["version"] == 1
+    path.write_bytes(msgpack.packb(fields | {"chunk_bytes": 5}))
+    with pytest.raises(QuickthawError, match=r"manifest.msgpack .* is corrupt"):
+        quickthaw.load(qwen2)
+    path.write_bytes(records.pack(2, {}))
+    with pytest.raises(QuickthawError, match=r"version 2.*upgrade"):
+        quickthaw.load(qwen2)
+
+
+@pytest.mark.parametrize("kept", [slice(0), slice(5), slice(-1), slice(100_000), slice(64, None)])
+def test_an_image_that_is_not_whole_is_replaced(qwen2, cache, kept):
+    expected = quickthaw.load(qwen2).logits(HELLO)
+    (image,) = (cache / "images").iterdir()
+    content = image.read_bytes()
+    image.unlink()
+    image.write_bytes(content[kept])
+    model = quickthaw.load(qwen2)
+    assert model.cache == "store"
+    assert error(model.logits(HELLO), expected) == 0
+
+
+def test_images_are_bounded_and_the_store_is_not(qwen2, cache, monkeypatch):
+    monkeypatch.setenv("QUICKTHAW_IMAGES_GB", "0.0016")  # two of them
+    first = quickthaw.load(qwen2, quant="q4_0")
+    expected = first.logits(HELLO)
+    caches = [quickthaw.load(qwen2, quant=q).cache for q in ("q4_1", "q4_0", "q4k", "q4_0", "q4_1")]
+    assert caches == ["miss", "local", "miss", "local", "store"]
+    shutil.rmtree(cache / "images")
+    assert error(first.logits(HELLO), expected) == 0
+
+
+_KILLED_AT = """
+import os, signal, sys
+import quickthaw
+
+countdown = int(sys.argv[2])
+
+def kill_at_a_write(event, arguments):
+    global countdown
+    writes = event == "os.rename" or (event == "open" and arguments[2] & os.O_WRONLY)
+    if writes and os.environ["QUICKTHAW_CACHE"] in str(arguments[0]):
+        countdown -= 1
+        if not countdown:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+sys.addaudithook(kill_at_a_write)
+quickthaw.load(sys.argv[1])
+"""
+
+
+def test_a_process_killed_at_any_write_leaves_nothing_that_is_trusted(qwen2, cache):
+    expected = quickthaw.load(qwen2).logits(HELLO)
+    for point in range(1, 100):
+        shutil.rmtree(cache)
+        code = subprocess.run(
+            [sys.executable, "-P", "-c", _KILLED_AT, qwen2, str(point)]
+        ).returncode
+        assert error(quickthaw.load(qwen2).logits(HELLO), expected) == 0
+        assert not list((cache / "images").glob(".*"))
+        if code == 0:
+            break
+        assert code == -signal.SIGKILL
+    assert 20 < point < 99
+
+
+def test_a_sweep_spares_the_work_of_the_living(tmp_path):
+    with scratch.scratch_folder(tmp_path) as living:
+        dead = living.with_name(living.name + "x")
+        dead.mkdir()
+        with scratch.scratch_folder(tmp_path):
+            assert living.exists()
+            assert not dead.exists()
+    assert not living.exists()
+
+
+def test_out_never_overwrites(qwen2, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/notes.json").write_text(json.dumps("mine"))
+    with pytest.raises(QuickthawError, match="not empty"):
+        export(qwen2, None, tmp_path / "out")
+    assert contents(tmp_path / "out") == {"notes.json": b'"mine"'}

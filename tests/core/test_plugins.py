@@ -1,0 +1,139 @@
+"""What an outsider can do with the exports alone, and the rules that keep the folders apart."""
+
+import ast
+import re
+import subprocess
+import sys
+from importlib.util import resolve_name
+
+import numpy as np
+import pytest
+
+import quickthaw
+from quickthaw import Layout, Planes, Quantization, QuickthawError, hookimpl, hooks, registry
+from quickthaw.artifact.build import Build
+from quickthaw.artifact.origin import Origin
+from support import HELLO, ROOT, error
+
+LEVELS = np.sinh(np.linspace(-2, 2, 64)).astype(np.float32) / np.sinh(np.float32(2))
+
+
+class Curved(Quantization):
+    """Two parts and a table, so no kernel and no family of UQFF's is made for it."""
+
+    layout = Layout(bits=6, group=64, table=tuple(LEVELS.tolist()), dtype="float32")
+    block = 64
+
+    def encode(self, weights):
+        peaks = np.abs(weights).reshape(len(weights), -1, 64).max(axis=2)
+        codes = np.searchsorted((LEVELS[1:] + LEVELS[:-1]) / 2, weights / peaks.repeat(64, axis=1))
+        return {"weight": codes.astype(np.uint8), "peaks": peaks}
+
+    def decode(self, parts):
+        return LEVELS[parts["weight"]] * parts["peaks"].repeat(64, axis=1)
+
+    def unpack(self, parts):
+        return Planes(parts["weight"], parts["peaks"])
+
+
+class Offers:
+    def __init__(self, **quantizations):
+        self.quantizations = quantizations
+
+    @hookimpl
+    def quickthaw_quantizations(self):
+        return self.quantizations
+
+
+def test_a_new_encoding_needs_no_kernel(plugin, qwen2, tmp_path):
+    plugin(Offers(curved=Curved()))
+    exact = quickthaw.load(qwen2, quant="none").logits(HELLO)
+    cpu, torch = (
+        quickthaw.load(qwen2, quant="curved", backend=name).logits(HELLO)
+        for name in ("cpu", "torch")
+    )
+    assert error(cpu, torch) < 2e-3 < error(cpu, exact) < 0.1
+    Build(Origin.parse(str(qwen2)), "curved").export(tmp_path / "out", 1)
+    assert error(quickthaw.load(tmp_path / "out").logits(HELLO), cpu) == 0
+
+
+def test_a_broken_plugin_is_named_and_harms_only_its_users(plugin, qwen2):
+    plugin(Offers(broken="no_such_module:THING"))
+    assert quickthaw.load(qwen2).cache == "miss"
+    with pytest.raises(QuickthawError, match=r"plugin Offers is broken.*no_such_module"):
+        quickthaw.load(qwen2, quant="broken")
+
+
+def test_two_claims_on_a_name_are_an_error(plugin):
+    plugin(Offers(q4_0=Curved()))
+    with pytest.raises(QuickthawError, match="both provide the quantization 'q4_0'"):
+        registry.quantizations["q4_0"]
+
+
+def test_every_export_resolves():
+    assert all(getattr(quickthaw, name) for name in quickthaw.__all__)
+
+
+def test_every_public_hook_is_documented():
+    documented = set(re.findall(r"quickthaw_\w+", (ROOT / "docs/plugins.md").read_text()))
+    assert {name for name in vars(hooks.PublicHooks) if name.startswith("quickthaw_")} <= documented
+
+
+def test_a_warm_start_imports_nothing_that_it_does_not_use(qwen2):
+    key = quickthaw.load(qwen2).artifact
+    code = f"import quickthaw, sys; quickthaw.load({key!r}).chat({HELLO}); print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-P", "-c", code], text=True).split())
+    assert "quickthaw.kernels.cpu._native" in loaded
+    assert not loaded & {
+        "torch",
+        "triton",
+        "boto3",
+        "huggingface_hub",
+        "gguf",
+        "safetensors",
+        "tqdm",
+    }
+
+
+def own_imports(folder, package):
+    """(file, its package, imported name) for each import from within quickthaw."""
+    for path in (ROOT / folder).rglob("*.py"):
+        home = ".".join([package, *path.relative_to(ROOT / folder).parent.parts])
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                base = ""
+                if isinstance(node, ast.ImportFrom):
+                    base = resolve_name("." * node.level + (node.module or ""), home) + "."
+                names = (base + alias.name for alias in node.names)
+                yield from ((path, home, name) for name in names if name.startswith("quickthaw"))
+
+
+@pytest.mark.parametrize(
+    ("folder", "package", "forbidden"),
+    [
+        ("core", "quickthaw", {"plugins", "kernels", "handlers"}),
+        ("kernels", "quickthaw.kernels", {"plugins", "handlers"}),
+        ("handlers", "quickthaw.handlers", {"plugins", "kernels"}),
+    ],
+)
+def test_imports_point_at_the_core(folder, package, forbidden):
+    imports = list(own_imports(folder, package))
+    assert imports
+    assert not [each for each in imports if forbidden & set(each[2].split(".")[1:2])]
+
+
+def test_plugins_import_only_exports_and_their_own_folder():
+    exports = {f"quickthaw.{name}" for name in quickthaw.__all__}
+    imports = list(own_imports("plugins", "quickthaw.plugins"))
+    assert imports
+    assert not [
+        (p, n) for p, home, n in imports if n not in exports and not n.startswith(home + ".")
+    ]
+
+
+def test_c_stays_within_100_columns():
+    files = [
+        path for top in ("kernels", "plugins", "tests") for path in (ROOT / top).rglob("*.[ch]")
+    ]
+    assert files
+    assert not [line for path in files for line in path.read_text().splitlines() if len(line) > 100]

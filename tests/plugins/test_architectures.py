@@ -1,0 +1,159 @@
+import json
+
+import numpy as np
+import pytest
+
+import quickthaw
+from support import HELLO, error, models
+
+IDS = np.random.default_rng(0).integers(0, 275, 300).tolist()  # more than one chunk
+TOLERANCE = {"torch": 2e-5, "cpu": 2e-3}  # the cpu's KV cache is float16
+OLD_CONTEXT = {"original_max_position_embeddings": 64}
+ROPES = {
+    "default": {},
+    "linear": {"factor": 3.0},
+    "llama3": {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **OLD_CONTEXT},
+    "yarn": {"factor": 8.0, **OLD_CONTEXT},
+    "yarn with betas": {"factor": 8.0, "beta_fast": 8, "truncate": False, **OLD_CONTEXT},
+    "yarn with mscale": {"factor": 8.0, "mscale": 1.0, "mscale_all_dim": 0.5, **OLD_CONTEXT},
+    "yarn with a factor": {"factor": 8.0, "attention_factor": 1.5, **OLD_CONTEXT},
+}
+
+
+def assert_matches_transformers(folder, expected=None):
+    expected = models.oracle_logits(folder, IDS) if expected is None else expected
+    for backend, tolerance in TOLERANCE.items():
+        model = quickthaw.load(folder, quant="none", backend=backend)
+        assert error(model.logits(IDS), expected) < tolerance
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("qwen2", {}),
+        ("qwen2", {"tie_word_embeddings": True, "dtype": "float16"}),
+        ("qwen2", {"shard_size": "300KB", "dtype": "float32"}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}),
+        ("qwen2", {"use_sliding_window": False, "sliding_window": 40, "max_window_layers": 0}),
+        ("llama", {"num_key_value_heads": 4}),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1}),
+        ("llama", {"head_dim": 24, "hidden_size": 100, "intermediate_size": 77}),
+    ],
+    ids=str,
+)
+def test_logits_match_transformers(tmp_path, model_type, settings):
+    assert_matches_transformers(models.save(tmp_path / "model", model_type, **settings))
+
+
+@pytest.mark.parametrize("name", ROPES)
+def test_rope_matches_as_transformers_5_and_4_write_it(tmp_path, name):
+    kind, fields = name.split()[0], ROPES[name]
+    rope = {"rope_type": kind, "rope_theta": 5e4, **fields}
+    folder = models.save(tmp_path / "model", "llama", rope_parameters=rope)
+    expected = models.oracle_logits(folder, IDS)
+    assert_matches_transformers(folder, expected)
+
+    scaling = {"type": kind, **fields} if fields else None
+    models.edit_json(
+        folder / "config.json", rope_parameters=..., rope_theta=5e4, rope_scaling=scaling
+    )
+    assert_matches_transformers(folder, expected)
+
+
+def test_a_window_is_found_without_layer_types(tmp_path):
+    window = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}
+    folder = models.save(tmp_path / "model", "qwen2", **window)
+    expected = models.oracle_logits(folder, IDS)
+    models.edit_json(folder / "config.json", layer_types=...)
+    assert_matches_transformers(folder, expected)
+
+
+@pytest.mark.parametrize("stored", ["head only", "both", "both, different"])
+def test_a_tied_head_is_found_however_it_is_stored(tmp_path, stored):
+    folder = models.save(tmp_path / "model", "qwen2", tie_word_embeddings=True)
+    expected = models.oracle_logits(folder, IDS)
+    factor = 2 if "different" in stored else 1
+
+    def edit(tensors):
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"] * factor
+        if stored == "head only":
+            del tensors["model.embed_tokens.weight"]
+
+    models.edit_tensors(folder, edit)
+    assert_matches_transformers(folder, expected * factor)
+
+
+def test_cached_decoding_gives_transformers_tokens(qwen2):
+    import torch
+
+    model = quickthaw.load(qwen2, quant="none", backend="torch")
+    answer = model.complete(IDS[:50], max_tokens=40, temperature=0, ignore_eos=True)
+    expected = models.oracle(qwen2).generate(
+        torch.tensor([IDS[:50]]),
+        max_new_tokens=40,
+        eos_token_id=[],
+        pad_token_id=0,
+        attention_mask=torch.ones(1, 50),
+        suppress_tokens=list(range(model.tokenizer.size, 275)),
+    )
+    assert answer.token_ids == expected[0, 50:].tolist()
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_scaling": {"rope_type": "linear"}}, "factor"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"hidden_size": ...}, "hidden_size"),
+        ({"num_key_value_heads": 3}, "multiple"),
+        ({"num_hidden_layers": 10**9, "layer_types": None}, "layers"),
+        ({"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
+    ],
+    ids=str,
+)
+def test_what_cannot_be_run_is_refused_and_never_approximated(checkpoint, changes, named):
+    models.edit_json(checkpoint / "config.json", **changes)
+    with pytest.raises(quickthaw.QuickthawError, match=f"config.json.*{named}"):
+        quickthaw.load(checkpoint)
+
+
+def test_a_config_with_values_of_any_wrong_kind_gives_a_message(checkpoint):
+    config = json.loads((checkpoint / "config.json").read_text())
+    refused = 0
+    for key in (
+        "vocab_size",
+        "hidden_size",
+        "num_attention_heads",
+        "rope_parameters",
+        "model_type",
+    ):
+        for value in ("many", -1, 0, 2.5, [1], {"a": 1}, None, float("nan")):
+            (checkpoint / "config.json").write_text(json.dumps(config | {key: value}))
+            try:
+                quickthaw.load(checkpoint)
+            except quickthaw.QuickthawError:
+                refused += 1
+            else:
+                assert key == "rope_parameters"
+    assert refused > 30
+
+
+@pytest.mark.hub
+def test_real_smollm2_matches_transformers():
+    from transformers import AutoTokenizer
+
+    folder = models.download(models.SMALL)
+    chat = [
+        *HELLO,
+        {"role": "assistant", "content": "Hé 👋"},
+        {"role": "user", "content": "What is 12+1?"},
+    ]
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    expected = models.oracle_logits(folder, ids)
+    for backend, tolerance in TOLERANCE.items():
+        model = quickthaw.load(folder, quant="none", backend=backend)
+        assert error(model.logits(chat), expected) < tolerance
+    assert model.tokenizer.encode("Hé, 12") == tokenizer.encode("Hé, 12", add_special_tokens=False)

@@ -1,0 +1,72 @@
+import json
+
+import pytest
+
+from support import cli, models, refusal, servers
+
+
+@pytest.fixture
+def hub(qwen2, tmp_path, monkeypatch):
+    hub = servers.Hub(main=qwen2, v2=models.save(tmp_path / "v2", "qwen2", seed=2))
+    with servers.serving(hub.handler()) as endpoint:
+        monkeypatch.setenv("HF_ENDPOINT", endpoint)
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+        for name in ("HF_TOKEN", "HF_HUB_CACHE", "HF_HUB_OFFLINE"):
+            monkeypatch.delenv(name, raising=False)
+        yield hub
+
+
+def run(*flags, **variables):
+    return json.loads(
+        cli("run", "acme/tiny", "Hi", "--max-tokens=4", "--json", *flags, **variables).stdout
+    )
+
+
+def test_run_asks_only_the_store_and_build_looks_again(hub):
+    first = run()
+    hub.revisions["main"] = hub.revisions["v2"]
+    for flags in ([], ["--quant", "Q8_0"]):
+        again = run(*flags, HF_ENDPOINT=servers.nowhere())
+        assert (again["artifact"], again["cache"]) == (first["artifact"], "local")
+    rebuilt = cli("build", "acme/tiny").stdout.strip()
+    assert rebuilt != first["artifact"]
+    assert run()["artifact"] == rebuilt
+
+
+def test_revisions_are_different_models(hub):
+    assert run("--revision", "v2")["token_ids"] != run()["token_ids"]
+    assert "no revision 'v3'" in refusal("run", "acme/tiny", "Hi", "--revision", "v3")
+
+
+def test_a_gated_model_says_what_to_do_and_opens_with_a_token(hub, cache):
+    hub.token = "hf_secret"
+    line = refusal("run", "acme/tiny", "Hi")
+    assert "gated" in line
+    assert "HF_TOKEN" in line
+    assert run("--token", "hf_secret")["cache"] == "miss"
+    assert not any(b"hf_secret" in path.read_bytes() for path in cache.rglob("*") if path.is_file())
+
+
+def test_a_corrupt_download_is_fetched_again(hub, qwen2):
+    hub.corrupt_downloads = 2
+    assert "corrupt" in refusal("build", "acme/tiny")
+    expected = json.loads(cli("run", qwen2, "Hi", "--max-tokens=4", "--json").stdout)
+    assert run()["token_ids"] == expected["token_ids"]
+    assert hub.downloads.count("model.safetensors") == 3
+
+
+def test_a_model_too_large_for_memory_is_refused_before_its_weights_are_fetched(hub):
+    line = refusal("run", "acme/tiny", "Hi", AWS_LAMBDA_FUNCTION_MEMORY_SIZE="100")
+    assert "Lambda function has 100 MB" in line
+    assert "model.safetensors" not in hub.downloads
+
+
+def test_offline_mode_builds_from_the_hubs_cache(hub):
+    run()
+    offline = run("--quant", "q4_0", HF_HUB_OFFLINE="1", HF_ENDPOINT=servers.nowhere())
+    assert offline["cache"] == "miss"
+
+
+def test_an_unknown_name_and_an_unreachable_hub_are_told_apart(hub):
+    assert "neither a local path nor a model" in refusal("run", "acme/other", "Hi")
+    assert "cannot fetch" in refusal("run", "acme/tiny", "Hi", HF_ENDPOINT=servers.nowhere())

@@ -1,0 +1,130 @@
+"""Our artifacts in mistral.rs, and its artifacts here."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import quickthaw
+from support import FRANCE, HELLO, TYPES, cli, error, models
+
+_PEER = """
+import json, sys
+from mistralrs import ChatCompletionRequest, ModelDType, Runner, Which
+
+model, quant, messages = json.loads(sys.argv[1])
+runner = Runner(Which.Plain(**model, dtype=ModelDType.F32), in_situ_quant=quant)
+if messages:
+    request = ChatCompletionRequest(
+        model="default", messages=messages, max_tokens=8, temperature=0, logprobs=True,
+        top_logprobs=1,
+    )
+    choice = runner.send_chat_completion_request(request).choices[0]
+    ids = [step.top_logprobs[0].token for step in choice.logprobs.content]
+    print(json.dumps({"text": choice.message.content, "ids": ids}))
+"""
+
+
+def mistralrs(folder, quant=None, messages=None, **model):
+    pytest.importorskip("mistralrs")
+    job = json.dumps([{"model_id": str(folder), **model}, quant, messages])
+    result = subprocess.run([sys.executable, "-c", _PEER, job], capture_output=True, timeout=300)
+    assert result.returncode == 0, result.stderr.decode()
+    return messages and json.loads(result.stdout.splitlines()[-1])
+
+
+def exported(source, quant, folder):
+    cli("build", source, "--quant", quant, "--out", folder)
+    return folder
+
+
+def their_export(source, quant, folder):
+    config = json.loads((source / "config.json").read_text())
+    models.edit_json(source / "config.json", rope_theta=config["rope_parameters"]["rope_theta"])
+    folder.mkdir()
+    mistralrs(source, quant, write_uqff=str(folder / f"{quant}.uqff"))
+    return folder
+
+
+def assert_same_choices(folder, quant):
+    """mistral.rs rounds activations its own way, so a near tie may go either way."""
+    answer = mistralrs(folder, messages=HELLO, from_uqff=f"{quant}-0.uqff")["ids"]
+    model = quickthaw.load(folder, backend="torch")
+    prompt = model.tokenizer.encode(
+        "<|im_start|>user\nHello there<|im_end|>\n<|im_start|>assistant\n"
+    )
+    logits = model.logits(prompt + answer[:-1])[len(prompt) - 1 :]
+    assert len(answer) == 8
+    assert (logits.max(axis=1) - logits[np.arange(8), answer]).max() < 0.1
+
+
+@pytest.mark.parametrize("quant", [*TYPES, "none"])
+def test_mistralrs_runs_our_qwen2_with_its_biases(qwen2, quant, tmp_path):
+    assert_same_choices(exported(qwen2, quant, tmp_path / "out"), quant)
+
+
+def test_mistralrs_runs_our_fallbacks_and_scaled_rope(tmp_path):
+    rope = {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}
+    source = models.save(
+        tmp_path / "model", "llama", hidden_size=128, intermediate_size=80, rope_parameters=rope
+    )
+    assert_same_choices(exported(source, "q4k", tmp_path / "out"), "q4k")
+
+
+@pytest.mark.hub
+def test_mistralrs_answers_sensibly_from_our_shards(tmp_path):
+    folder = exported(models.download(models.MEDIUM), "q4_0", tmp_path / "out")
+    assert len(list(folder.glob("*.uqff"))) > 1
+    question = [{"role": "user", "content": FRANCE}]
+    assert "Paris" in mistralrs(folder, messages=question, from_uqff="q4_0-0.uqff")["text"]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "quant", "settings"),
+    [
+        *(("qwen2", quant, {"tie_word_embeddings": True}) for quant in TYPES),
+        ("llama", "q4k", {"hidden_size": 128, "intermediate_size": 80}),
+    ],
+    ids=str,
+)
+def test_we_run_its_artifacts(model_type, quant, settings, tmp_path):
+    source = models.save(tmp_path / "model", model_type, **settings)
+    assert_same_choices(their_export(source, quant, tmp_path / "out"), quant)
+
+
+def test_an_exported_folder_or_shard_is_a_model_with_the_same_weights(qwen2, tmp_path):
+    folder = exported(qwen2, "q5k", tmp_path / "out")
+    expected = quickthaw.load(qwen2, quant="q5k").logits(HELLO)
+    for model in (folder, folder / "q5k-0.uqff"):
+        assert error(quickthaw.load(model).logits(HELLO), expected) == 0
+    (folder / "q5k-0.uqff").rename(folder / "blob")
+    assert error(quickthaw.load(folder / "blob").logits(HELLO), expected) == 0
+    assert 0 < error(quickthaw.load(folder / "blob", quant="q8_0").logits(HELLO), expected) < 0.1
+
+
+UP = "model.layers.0.mlp.up_proj.weight"
+
+
+@pytest.mark.parametrize(
+    ("entry", "value", "message"),
+    [
+        ("uqff.version.minor", np.array(3, np.uint32), "UQFF 1.3"),
+        ("uqff.version.major", None, "UQFF .*supported"),
+        (f"{UP}.format", np.array(4, np.uint8), "unknown quantization afq"),
+        (f"{UP}.dtype", np.array(10, np.uint32), f"{UP} has the unknown quantization 'q2k'.*q4_0"),
+        (f"{UP}.dtype", np.array(8, np.uint32), f"{UP} do not fit its shape"),
+        (f"{UP}.shape", None, f"{UP} are incomplete"),
+        (f"{UP}.shape", np.array([0, 256], np.uint32), f"{UP} are incomplete"),
+        (f"{UP}.scales", np.ones(3, np.float32), "unexpected tensor"),
+        (UP, np.full(256 * 8 * 18, 0x7C, np.uint8), f"{UP} has non-finite"),
+    ],
+)
+def test_a_shard_that_we_would_misread_is_refused(qwen2, tmp_path, entry, value, message):
+    shard = exported(qwen2, "q4_0", tmp_path / "out") / "q4_0-0.uqff"
+    entries = load_file(shard) | {entry: value}
+    save_file({name: array.copy() for name, array in entries.items() if array is not None}, shard)
+    with pytest.raises(quickthaw.QuickthawError, match=message):
+        quickthaw.load(shard)
