@@ -52,13 +52,13 @@ def row(label: str, ours: float, theirs: float, target: str, note: str = "") -> 
     ratio, bound = ours / theirs, float(target[2:])
     verdict = "met" if (ratio >= bound if target[0] == ">" else ratio <= bound) else "MISSED"
     print(
-        f"  {label:<26}{ours:9.2f}{theirs:9.2f}{ratio:7.2f}x  {target:<7}{verdict:<7}{note}",
+        f"  {label:<26}{ours:9.2f}{theirs:12.2f}{ratio:7.2f}x  {target:<7}{verdict:<7}{note}",
         flush=True,
     )
 
 
 def heading(title: str, peer: str) -> None:
-    print(f"\n{title}\n  {'':<26}{'ours':>9}{peer:>10}  ratio  target")
+    print(f"\n{title}\n  {'':<26}{'ours':>9}{peer:>12}  ratio  target")
 
 
 def compare_running(model: str, quant: str, work: Path, threads: int, rounds: int) -> None:

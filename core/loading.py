@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from . import defaults, machine, nodes, registry, weights
-from .artifact import image, refs, restore
+from .artifact import image, refs
 from .artifact.image import Image
 from .artifact.manifest import Manifest
 from .artifact.origin import Origin
@@ -50,7 +50,8 @@ def load(
     else:
         found, cache = loader.find_or_build(Origin.parse(name, revision, token), quant)
 
-    graph, context = loader.fit(found.documents, found.tensors, found.size)
+    graph, context = loader.fit(found.documents, found.tensors, found.weights.size)
+    found.page_in()
     pages = -(-context // PAGE_TOKENS)
     runner = loader.backend.start(graph, found.tensors, pages, loader.threads)
     policy = registry.page_policies[defaults.PAGE_POLICY](pages, PAGE_TOKENS)
@@ -127,6 +128,9 @@ class _Loader:
     def restore(self, manifest: Manifest) -> tuple[Image, Cache]:
         if found := image.find(manifest.digest, self.backend):
             return found, "local"
+
+        from .artifact import restore
+
         documents = restore.fetch_documents(self.store, manifest)
         self.fit(documents, manifest.tensors, image.expected_size(manifest, self.backend))
         slabs = restore.fetch_packed(self.store, manifest, self.backend, self.threads)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import pkgutil
 from collections.abc import Callable
-from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar, cast
 
 import pluggy
 
+from . import entry_points
 from .errors import QuickthawError
 from .hooks import PrivateHooks, PublicHooks
 
@@ -29,13 +29,12 @@ def manager() -> pluggy.PluginManager:
     plugins = pluggy.PluginManager("quickthaw")
     plugins.add_hookspecs(PublicHooks)
     plugins.add_hookspecs(PrivateHooks)
-    # pluggy's own loader would silently drop the second of two entry points with one name.
-    for entry in entry_points(group="quickthaw"):
+    for target in entry_points.targets("quickthaw"):
         try:
-            plugins.register(entry.load(), entry.value)
+            plugins.register(pkgutil.resolve_name(target), target)
             plugins.check_pending()
         except Exception as error:
-            raise _broken(entry.value, error) from error
+            raise _broken(target, error) from error
     return plugins
 
 

@@ -1,11 +1,12 @@
 """An image is an artifact packed for a back end: verified when written, then simply mapped.
 
-The file is the tensors, each aligned, then an index record, then that record's length.
+The file is the tensors, each aligned; the documents; an index record; and that record's length.
 """
 
 import mmap
 import os
 import shutil
+import threading
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -34,10 +35,11 @@ class Image:
     artifact: str
     documents: Mapping[str, str]
     tensors: Mapping[str, Packed]
+    weights: NDArray[np.uint8]  # what the tensors are views of
 
-    @property
-    def size(self) -> int:
-        return sum(tensor.data.size for tensor in self.tensors.values())
+    def page_in(self) -> None:
+        """Touch every page from another core, while this one parses the tokenizer."""
+        threading.Thread(target=self.weights[:: mmap.PAGESIZE].max, daemon=True).start()
 
 
 def expected_size(manifest: Manifest, backend: Backend) -> int:
@@ -78,14 +80,18 @@ def write(
                 file.writelines(data.data for _, data in run)
                 shape, encoding, _ = manifest.tensors[name]
                 tensors[name] = (encoding, shape, start, file.tell())
+            texts = {
+                name: (file.tell(), file.tell() + file.write(text.encode()))
+                for name, text in documents.items()
+            }
             index = records.pack(
                 VERSION,
                 {
                     "artifact": manifest.key,
-                    "documents": documents,
+                    "documents": texts,
                     "layouts": {name: asdict(each) for name, each in _layouts(manifest).items()},
                     "tensors": tensors,
-                    "weight_bytes": file.tell(),
+                    "index_at": file.tell(),
                 },
             )
             file.write(index + len(index).to_bytes(_LENGTH_BYTES, "little"))
@@ -114,7 +120,7 @@ def _map(path: Path) -> Image:
     if start == 0:
         raise ValueError("truncated")
     index = records.unpack(VERSION, mapped[start:end], path.name)
-    if index["weight_bytes"] != start:
+    if index["index_at"] != start:
         raise ValueError("bytes were added or lost")
     layouts = {
         name: Layout(**fields | {"table": tuple(fields["table"])})
@@ -125,7 +131,9 @@ def _map(path: Path) -> Image:
         name: Packed(layouts[encoding], tuple(shape), data[first:last])
         for name, (encoding, shape, first, last) in index["tensors"].items()
     }
-    return Image(index["artifact"], index["documents"], tensors)
+    texts = {name: str(data[a:b].data, "utf-8") for name, (a, b) in index["documents"].items()}
+    weights = data[: max(last for *_, last in index["tensors"].values())]
+    return Image(index["artifact"], texts, tensors, weights)
 
 
 def _make_room(folder: Path, needed: int) -> None:

@@ -1,5 +1,6 @@
 """The `quickthaw` command."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from .arguments import parse
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    gc.set_threshold(100_000)  # starting up makes many objects and no garbage
     arguments = parse(argv)
     _quieten_libraries()
     module, function = arguments.command.split(":")

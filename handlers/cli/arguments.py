@@ -4,7 +4,6 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 from typing import NoReturn
 
 
@@ -58,6 +57,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
             return _with_positionals(sub, arguments, argv[end + 1 :])
         return _with_positionals(sub, sub.parse_intermixed_args(argv[1:]), [])
     if parser.parse_args(argv).version:
+        from importlib.metadata import version
+
         print(f"quickthaw {version('quickthaw')}")
         parser.exit()
     parser.print_help(sys.stderr)

@@ -36,6 +36,7 @@ class Matrix(Structure):
         *_fields(c_void_p, "data table bias input output"),
         *_fields(c_int32, "rows columns bits float_type group supergroup zero has_offsets span"),
         *_fields(c_int32, "panel_bytes offsets_at super_scales_at super_offsets_at codes_at"),
+        *_fields(c_int32, "group_step block_step"),
     )
 
 

@@ -1,9 +1,11 @@
 """Lays a matrix out in panels of 16 rows, so that each 32-bit lane of a vector is one row.
 
-A panel has its planes of scales, each as [item][row], and then its codes. Dense codes are
-[column][row]. Others come in blocks of 32 columns, each of as many 64-byte lines as a code has
-bits. A line has four bytes for each row, and a byte holds bits of columns that are four apart.
+Dense codes are [column][row]. Others come in blocks of 32 columns, each of as many 64-byte lines as
+a code has bits. A line has four bytes for each row; a byte holds bits of columns that are 4 apart.
 Codes are split into fields of 4, 2 and 1 bits, lowest first; those of 8 bits are stored signed.
+
+Each plane of scales is [group][row], and all come before the codes. In the commonest layouts, with
+a float16 scale for each block, a block's scales come just before it instead, which decodes faster.
 """
 
 import functools
@@ -37,11 +39,14 @@ def pack(layout: Layout, planes: Planes) -> NDArray[np.uint8]:
         return _interleaved(planes.codes).reshape(-1)
     matrix = describe(layout, rows, columns)
     panels = np.zeros((round_up(rows, PANEL) // PANEL, matrix.panel_bytes), np.uint8)
+    # Each plane is a stripe through these pieces: the blocks, or else the whole panel.
+    pieces = panels.reshape(-1, matrix.block_step) if _has_inline_scales(layout) else panels
     start = 0
     for name, (dtype, _) in layout.scale_planes(columns).items():
-        plane = _interleaved(getattr(planes, name).astype(dtype, casting="safe", copy=False))
-        panels[:, start : start + plane.shape[1]] = plane
-        start += plane.shape[1]
+        plane = getattr(planes, name).astype(dtype, casting="safe", copy=False)
+        stripe = _interleaved(plane).reshape(len(pieces), -1)
+        pieces[:, start : start + stripe.shape[1]] = stripe
+        start += stripe.shape[1]
     _native.pack(np.ascontiguousarray(planes.codes).data, matrix, panels.data)
     return panels.reshape(-1)
 
@@ -61,17 +66,30 @@ def _geometry(layout: Layout, columns: int) -> Matrix:
     if layout.dense:
         matrix.panel_bytes = PANEL * columns * FLOAT_BYTES[layout.dtype]
         return matrix
+    planes, is_inline = layout.scale_planes(columns), _has_inline_scales(layout)
     start = 0
-    for name, (dtype, count) in layout.scale_planes(columns).items():
+    for name, (dtype, count) in planes.items():
         if name != "scales":
             setattr(matrix, f"{name}_at", start)
-        start += PANEL * count * dtype.itemsize
-    matrix.codes_at = round_up(start, LINE)
-    matrix.panel_bytes = matrix.codes_at + columns // BLOCK * bits * LINE
+        start += PANEL * dtype.itemsize * (1 if is_inline else count)
+    if is_inline:
+        matrix.codes_at = start
+        matrix.group_step = matrix.block_step = start + bits * LINE
+        matrix.panel_bytes = columns // BLOCK * matrix.block_step
+    else:
+        matrix.codes_at = round_up(start, LINE)
+        matrix.group_step, matrix.block_step = PANEL * planes["scales"][0].itemsize, bits * LINE
+        matrix.panel_bytes = matrix.codes_at + columns // BLOCK * matrix.block_step
     if not layout.table and layout.group % (BLOCK // 2) == 0:
         # A whole block of 6-bit products would overflow the kernels' 16-bit sums.
         matrix.span = BLOCK // 2 if layout.group % BLOCK or bits == 6 else BLOCK
     return matrix
+
+
+def _has_inline_scales(layout: Layout) -> bool:
+    plain = Layout(layout.bits, BLOCK, zero=layout.zero, offsets=layout.offsets)
+    is_centered = layout.zero == 1 << (layout.bits - 1)
+    return layout == plain and layout.bits in (4, 5, 8) and (layout.offsets or is_centered)
 
 
 def _interleaved(plane: NDArray[Any]) -> NDArray[np.uint8]:

@@ -10,7 +10,16 @@ import numpy as np
 import pytest
 
 import quickthaw
-from quickthaw import Layout, Planes, Quantization, QuickthawError, hookimpl, hooks, registry
+from quickthaw import (
+    Layout,
+    Planes,
+    Quantization,
+    QuickthawError,
+    entry_points,
+    hookimpl,
+    hooks,
+    registry,
+)
 from quickthaw.artifact.build import Build
 from quickthaw.artifact.origin import Origin
 from support import HELLO, ROOT, error
@@ -68,6 +77,25 @@ def test_two_claims_on_a_name_are_an_error(plugin):
     plugin(Offers(q4_0=Curved()))
     with pytest.raises(QuickthawError, match="both provide the quantization 'q4_0'"):
         registry.quantizations["q4_0"]
+
+
+@pytest.mark.parametrize("group", ["quickthaw", "console_scripts", "pytest11"])
+def test_entry_points_are_found_as_the_standard_library_finds_them(group, tmp_path, monkeypatch):
+    from importlib import metadata
+
+    for folder, text in (
+        ("later/an_outsider-1.0.dist-info", f"[{group}]\nhidden = old\n"),
+        (
+            "first/an_outsider-2.0.dist-info",
+            f"[a]\nx = y\n\n[{group}]\nstores = a.b:c [x]\n[b]\nz=z",
+        ),
+    ):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "entry_points.txt").write_text(text)
+        monkeypatch.syspath_prepend((tmp_path / folder).parent)
+    expected = {each.value.split()[0] for each in metadata.entry_points(group=group)}
+    assert "a.b:c" in expected
+    assert set(entry_points.targets(group)) == expected
 
 
 def test_every_export_resolves():

@@ -33,7 +33,8 @@ INLINE Words codes_at(const uint8_t *block, int bits, int step, int slice) {
 
 INLINE Floats group_factor(const Matrix *matrix, const uint8_t *plane, const uint8_t *super_plane,
                            int group, int supergroup, int slice) {
-    size_t at = (size_t)(group * PANEL + slice * LANES);
+    size_t at = (size_t)(slice * LANES);
+    plane += group * matrix->group_step;
     if (!matrix->supergroup)
         return load_as(matrix->float_type, plane, at);
     size_t super_at = (size_t)(supergroup * PANEL + slice * LANES);
@@ -53,8 +54,9 @@ static void expand_scales(const Matrix *m, const uint8_t *panel, int repeats,
     int groups = m->columns / m->group;
     bool with_offsets = needs_offsets(m);
     if (m->float_type == FLOAT16 && !m->supergroup && !with_offsets && repeats == 1) {
-        for (int i = 0; i < groups * PANEL; i += LANES)
-            store(scales + i, load_f16(panel + 2 * i));
+        for (int g = 0, step = m->group_step; g < groups; g++, panel += step)
+            UNROLLED for (int i = 0; i < PANEL; i += LANES)
+                store(scales + g * PANEL + i, load_f16(panel + 2 * i));
         return;
     }
     const Matrix matrix = *m; /* a copy that the stores cannot alias */
@@ -90,7 +92,7 @@ static void expand_weights(const Matrix *matrix, const uint8_t *panel, float *re
     expand_scales(matrix, panel, 1, scales, offsets);
     bool with_offsets = needs_offsets(matrix);
     for (int column = 0; column < columns; column += 4) {
-        const uint8_t *block = panel + matrix->codes_at + column / BLOCK * bits * LINE;
+        const uint8_t *block = panel + matrix->codes_at + column / BLOCK * matrix->block_step;
         for (int s = 0; s < SLICES; s++) {
             Words four = codes_at(block, bits, column % BLOCK / 4, s);
             if (bits == 8)

@@ -8,8 +8,8 @@ enum {
     /* Tokens at a time: as many as the registers hold. */
     TILE = SLICES == 1 ? 6 : SLICES == 2 ? 3 : 2,
     /* One token is bound by memory, and a core reads several distant streams faster than one. */
-    STREAMS = 4,
-    PREFETCH_BYTES = 512,
+    STREAMS = 3,
+    PREFETCH_BYTES = 640,
 };
 
 /* The panels first, first + step, and so on. Several only if there is a single token. */
@@ -20,7 +20,7 @@ typedef struct {
 typedef struct {
     const uint8_t *codes;
     const float *scales, *offsets; /* for each span; offsets may be NULL */
-    int blocks;
+    int blocks, block_step;
 } Operands;
 
 /* What a kernel is compiled for. `wide` codes are signed bytes. */
@@ -34,7 +34,7 @@ typedef struct {
  * 6 bits, whose span is half as long, 8 * 32 * 127. */
 INLINE void add_block(Floats totals[][SLICES], const Operands *w, int b, const Block *x, int tokens,
                       Form form) {
-    const uint8_t *block = w->codes + b * form.bits * LINE;
+    const uint8_t *block = w->codes + b * w->block_step;
     UNROLLED for (int half = 0; half < BLOCK / form.span; half++) {
         Ints dots[TILE][SLICES];
         UNROLLED for (int t = 0; t < tokens; t++)
@@ -80,8 +80,33 @@ INLINE void integer_streams(const Operands *w, int count, const Block *x, float 
     for (int b = 0; b < w->blocks; b++)
         for (int p = 0; p < count; p++) {
             UNROLLED for (int line = 0; line < form.bits; line++)
-                __builtin_prefetch(w[p].codes + (b * form.bits + line) * LINE + PREFETCH_BYTES);
+                __builtin_prefetch(w[p].codes + b * form.bits * LINE + line * LINE + PREFETCH_BYTES);
             add_block(totals + p, w + p, b, x, 1, form);
+        }
+    memcpy(sums, totals, sizeof totals);
+}
+
+/* The same where each block has its scales beside it, so that a stream is strictly in order. */
+INLINE void inline_streams(const Matrix *matrix, Panels panels, const Block *x, float *sums,
+                           int bits, bool has_offsets) {
+    Floats totals[STREAMS][SLICES] = {0}, shift = splat((float)(center_of(matrix) - matrix->zero));
+    const int plane = PANEL * float_bytes(FLOAT16), header = has_offsets ? 2 * plane : plane;
+    const uint8_t *first = panel_at(matrix, panels.first);
+    const ptrdiff_t apart = (ptrdiff_t)panels.step * matrix->panel_bytes;
+    for (int b = matrix->columns / BLOCK; b; b--, x++, first += header + bits * LINE)
+        for (int p = 0; p < panels.count; p++) {
+            const uint8_t *block = first + p * apart;
+            UNROLLED for (int line = 0; line <= bits; line++)
+                __builtin_prefetch(block + line * LINE + PREFETCH_BYTES);
+            float scales[PANEL], offsets[PANEL];
+            UNROLLED for (int i = 0; i < PANEL; i += LANES) {
+                Floats scale = load_f16(block + 2 * i);
+                store(scales + i, scale);
+                if (has_offsets)
+                    store(offsets + i, multiply_add(scale, shift, load_f16(block + plane + 2 * i)));
+            }
+            Operands w = {block + header, scales, has_offsets ? offsets : NULL, 1, 0};
+            add_block(totals + p, &w, 0, x, 1, (Form){bits, BLOCK, bits == 8});
         }
     memcpy(sums, totals, sizeof totals);
 }
@@ -108,10 +133,10 @@ INLINE void integer_tiles(Operands w, const Block *x, float *sums, int tokens, F
         integer_tile(w, x + t * w.blocks, sums + t * PANEL, 1, form);
 }
 
-INLINE void unpack_codes(const uint8_t *block, int blocks, int bits, uint8_t *restrict bytes) {
-    for (int b = 0; b < blocks; b++, block += bits * LINE)
+INLINE void unpack_codes(Operands w, int bits, uint8_t *restrict bytes) {
+    for (int b = 0; b < w.blocks; b++, w.codes += w.block_step)
         UNROLLED for (int i = 0; i < STEPS * SLICES; i++, bytes += VECTOR_BYTES)
-            store(bytes, (Floats)codes_at(block, bits, i / SLICES, i % SLICES));
+            store(bytes, (Floats)codes_at(w.codes, bits, i / SLICES, i % SLICES));
 }
 
 /* Each case hands its constants to a kernel that is compiled for them. */
@@ -129,14 +154,25 @@ static void one_token(const Matrix *matrix, const Operands *w, int count, const 
     switch (matrix->bits) { EACH_NARROW_WIDTH(STREAM) STREAM(8) }
 }
 
+static void one_token_inline(const Matrix *matrix, Panels panels, const Block *x, float *sums) {
+#define INLINE_STREAM(BITS)                                                                        \
+    case BITS:                                                                                     \
+        if (matrix->has_offsets)                                                                   \
+            inline_streams(matrix, panels, x, sums, BITS, true);                                   \
+        else                                                                                       \
+            inline_streams(matrix, panels, x, sums, BITS, false);                                  \
+        break;
+    switch (matrix->bits) { INLINE_STREAM(4) INLINE_STREAM(5) INLINE_STREAM(8) }
+}
+
 static void many_tokens(const Matrix *matrix, Operands w, const Block *x, int tokens, float *sums,
                         uint8_t *unpacked) {
     int bytes = matrix->panel_bytes;
     const uint8_t *next = w.codes - matrix->codes_at + bytes;
 #define UNPACK(BITS)                                                                               \
     case BITS:                                                                                     \
-        unpack_codes(w.codes, w.blocks, BITS, unpacked);                                           \
-        w.codes = unpacked;                                                                        \
+        unpack_codes(w, BITS, unpacked);                                                           \
+        w.codes = unpacked, w.block_step = STEPS * LINE;                                           \
         break;
     switch (matrix->bits) { EACH_NARROW_WIDTH(UNPACK) }
     bool wide = matrix->bits == 8, halves = matrix->span < BLOCK;
@@ -153,15 +189,19 @@ static void many_tokens(const Matrix *matrix, Operands w, const Block *x, int to
 static void integer_product(const Matrix *matrix, Panels panels, int first, int tokens, float *sums,
                             float *scratch) {
     int blocks = matrix->columns / BLOCK, factors = matrix->columns / matrix->span * PANEL;
+    const Block *x = (const Block *)matrix->input + first * blocks;
+    if (tokens == 1 && matrix->block_step == matrix->group_step) {
+        one_token_inline(matrix, panels, x, sums);
+        return;
+    }
     Operands w[STREAMS] = {0};
     for (int p = 0; p < panels.count; p++) {
         const uint8_t *panel = panel_at(matrix, panels.first + p * panels.step);
         float *scales = scratch, *offsets = needs_offsets(matrix) ? scales + factors : NULL;
         expand_scales(matrix, panel, matrix->group / matrix->span, scales, offsets);
-        w[p] = (Operands){panel + matrix->codes_at, scales, offsets, blocks};
+        w[p] = (Operands){panel + matrix->codes_at, scales, offsets, blocks, matrix->block_step};
         scratch += offsets ? 2 * factors : factors;
     }
-    const Block *x = (const Block *)matrix->input + first * blocks;
     if (tokens == 1)
         one_token(matrix, w, panels.count, x, sums);
     else

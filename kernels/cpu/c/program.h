@@ -31,8 +31,7 @@ typedef struct {
 
 typedef enum { FLOAT16, BFLOAT16, FLOAT32 } FloatType;
 
-/* A matrix is a run of panels. A panel has its scales, then the other planes at the given byte
- * offsets, each as [item][row]. packing.py describes the codes. */
+/* A matrix is a run of panels, which packing.py describes. A panel starts with its scales. */
 typedef struct {
     const uint8_t *data;
     const float *table, *bias;
@@ -43,6 +42,7 @@ typedef struct {
     int32_t float_type, group, supergroup, zero, has_offsets;
     int32_t span; /* columns that are summed as integers: 16 or 32; 0 for the float kernels */
     int32_t panel_bytes, offsets_at, super_scales_at, super_offsets_at, codes_at;
+    int32_t group_step, block_step; /* bytes between groups' scales, and between blocks' codes */
 } Matrix;
 
 typedef enum {
