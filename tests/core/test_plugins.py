@@ -87,7 +87,7 @@ def test_entry_points_are_found_as_the_standard_library_finds_them(group, tmp_pa
         ("later/an_outsider-1.0.dist-info", f"[{group}]\nhidden = old\n"),
         (
             "first/an_outsider-2.0.dist-info",
-            f"[a]\nx = y\n\n[{group}]\nstores = a.b:c [x]\n[b]\nz=z",
+            f"[a]\nx=y\n[{group}]\nstores = a.b:c [x]\n[b]\nz=z",
         ),
     ):
         (tmp_path / folder).mkdir(parents=True)
@@ -165,3 +165,11 @@ def test_c_stays_within_100_columns():
     ]
     assert files
     assert not [line for path in files for line in path.read_text().splitlines() if len(line) > 100]
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(("page", "expected"), [("README.md", "Hello"), ("docs/usage.md", "Paris")])
+def test_the_python_examples_run(page, expected, capsys):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    exec(example, {})
+    assert expected in capsys.readouterr().out

@@ -80,7 +80,7 @@ INLINE void integer_streams(const Operands *w, int count, const Block *x, float 
     for (int b = 0; b < w->blocks; b++)
         for (int p = 0; p < count; p++) {
             UNROLLED for (int line = 0; line < form.bits; line++)
-                __builtin_prefetch(w[p].codes + b * form.bits * LINE + line * LINE + PREFETCH_BYTES);
+                __builtin_prefetch(w[p].codes + (b * form.bits + line) * LINE + PREFETCH_BYTES);
             add_block(totals + p, w + p, b, x, 1, form);
         }
     memcpy(sums, totals, sizeof totals);
