@@ -70,6 +70,9 @@ class Source(ABC):
 
 
 class Format(ABC):
+    revision: int = 1
+    """Part of an artifact's key: raise it whenever the same files start to give other tensors."""
+
     @abstractmethod
     def open(self, snapshot: Snapshot) -> Checkpoint | None:
         """The checkpoint in `snapshot`, or None if its files are of another format."""

@@ -60,7 +60,11 @@ class Registry(Generic[T]):
     def claims(self) -> dict[str, list[Claim]]:
         claims: dict[str, list[Claim]] = {}
         for hook in getattr(manager().hook, self._hook).get_hookimpls():
-            for name, target in hook.function().items():
+            try:
+                offered = dict(hook.function())
+            except Exception as error:
+                raise _broken(hook.plugin_name, error) from error
+            for name, target in offered.items():
                 claims.setdefault(name, []).append(Claim(hook.plugin_name, target))
         return claims
 

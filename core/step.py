@@ -40,7 +40,7 @@ class Step:
     """Any range of layers over a ragged batch of at most `STEP_TOKENS` tokens."""
 
     tokens: Ints
-    positions: Ints  # [axes, tokens], for rope; the spans say where tokens are cached
+    positions: Ints  # [axes, tokens], for rope alone; a single axis stands for all
     spans: Sequence[Span]
     rows: Ints  # the tokens to return a result for
     layers: range | None = None  # all by default; from a later one, `embeddings` give every row
@@ -70,7 +70,8 @@ class Step:
 
     def rotation(self, rotary: Rotary) -> Floats:
         """Cosines and sines, [tokens, 2, frequencies]; angles are float32, as in training."""
-        positions = self.positions[list(rotary.axes) or [0]].T.astype(np.float32)
+        axes = list(rotary.axes) if rotary.axes and len(self.positions) > 1 else [0]
+        positions = self.positions[axes].T.astype(np.float32)
         angles = positions * np.array(rotary.frequencies, np.float32)
         table: Floats = np.stack([np.cos(angles), np.sin(angles)], axis=1)
         return table * np.float32(rotary.amplitude)

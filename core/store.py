@@ -19,7 +19,7 @@ class Store(ABC):
 
     @abstractmethod
     def read(self, key: str, start: int = 0, stop: int | None = None) -> bytes:
-        """A range of an object's bytes. May come back short; the caller checks and retries."""
+        """A range of an object's bytes. Short only where the object ends, not the connection."""
 
     @abstractmethod
     def write(self, key: str, content: bytes | Path) -> None:

@@ -1,5 +1,6 @@
 """Every tensor is accounted for: the graph's needs and the checkpoint's contents must agree."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping
 from fnmatch import fnmatchcase
 
@@ -9,6 +10,7 @@ from . import registry
 from .checkpoint import Tensor, json_document
 from .errors import QuickthawError
 from .graph import Architecture, Graph, trace
+from .nodes import Attention
 
 _SLAB_WEIGHTS = 1 << 19  # with its temporaries, a slab stays in the CPU's cache
 SLAB_ROWS = 16  # a slab is a multiple of this many rows, so a back end may interleave as many
@@ -21,11 +23,17 @@ def describe(
     config = json_document(documents, "config.json")
     try:
         architecture = registry.architectures[config["model_type"]](config)
-        return architecture, trace(architecture, present)
+        graph = trace(architecture, present)
     except KeyError as error:
         raise QuickthawError(f"config.json lacks {error}; add it") from error
     except (TypeError, ValueError, ArithmeticError) as error:
         raise QuickthawError(f"config.json cannot be used: {error}; correct it") from error
+    if any(isinstance(node, Attention) and not node.causal for node in graph.nodes):
+        raise QuickthawError(
+            "the model's text graph attends to later tokens, which generating in chunks would "
+            "silently break; use a causal model"
+        )
+    return architecture, graph
 
 
 def account(
@@ -71,7 +79,7 @@ def account(
 
 
 def row_count(shape: tuple[int, ...]) -> int:
-    return shape[0] if len(shape) > 1 else 1
+    return math.prod(shape[:-1])
 
 
 def slabs(shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:

@@ -1,10 +1,9 @@
 """Builds an artifact from a checkpoint, and publishes it."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol, cast
-
-from blake3 import blake3
 
 from .. import defaults, machine, registry, weights
 from ..checkpoint import Tensor
@@ -13,7 +12,7 @@ from ..errors import NotFound, QuickthawError, writing_to
 from ..graph import Graph
 from ..store import Store
 from . import manifest, records, refs
-from .manifest import Entry, File, Manifest, Part
+from .manifest import File, Manifest, Place, StoredTensor
 from .origin import Origin
 from .quantize import quantize
 from .recipe import KEEP, Recipe
@@ -30,17 +29,20 @@ class ArtifactFormat(Protocol):
         documents: Mapping[str, str],
         tensors: Iterable[tuple[str, Tensor]],
     ) -> Mapping[str, Mapping[str, tuple[str, int, str, int]]]:
-        """Write the files, and say where each part of each tensor went, as `Part`'s fields."""
+        """Write the files, and say where each part of each tensor went, as `Place`'s fields."""
 
 
 class Build:
     """One checkpoint under one recipe. Making this reads no weights from a remote source."""
 
     def __init__(self, origin: Origin, quant: str | None) -> None:
-        self._snapshot, self._checkpoint = origin.open()
+        self._snapshot, reader, self._checkpoint = origin.open()
         self._format = cast(ArtifactFormat, registry.formats[defaults.ARTIFACT_FORMAT])
         self._recipe = Recipe.choose(quant, self._checkpoint.quantized)
-        self._recipe_fields = self._recipe.fields() | {"writer": self._format.revision}
+        self._recipe_fields = self._recipe.fields() | {
+            "reader": reader.revision,
+            "writer": self._format.revision,
+        }
         self._source = self._identity()
         self.documents = dict(sorted(self._checkpoint.documents.items()))
         self.key = records.digest(self._source, self.documents, self._recipe_fields)
@@ -55,25 +57,27 @@ class Build:
         return self._recipe.size(graph)
 
     def find(self, store: Store) -> Manifest | None:
-        """The artifact, if the store has it already; the refs then lead to it."""
         try:
-            found = Manifest.read(store, self.key)
+            return Manifest.read(store, self.key)
         except NotFound:
             return None
-        ref = refs.Ref(self._names[0], self.key, found.digest)
-        if refs.read(store, ref.name) != ref:
-            self._write_refs(store, found)
-        return found
 
     def publish(self, store: Store, threads: int) -> Manifest:
         parent = machine.cache_folder() / "builds"
         with writing_to(parent), scratch_folder(parent) as folder:
             built = self._write(folder, threads)
-            for file in built.files:
+            for file in (*built.files, manifest.FILE_NAME):
                 store.write(manifest.object_key(self.key, file), folder / file)
-        store.write(manifest.object_key(self.key, manifest.FILE_NAME), built.pack())
-        self._write_refs(store, built)
+        self.write_refs(store, built)
         return built
+
+    def write_refs(self, store: Store, built: Manifest) -> None:
+        """Make the names that were asked for lead to the artifact, unless they do already."""
+        for ref in (refs.Ref(name, built.key, built.digest) for name in self._names):
+            with suppress(records.Damaged):
+                if refs.read(store, ref.name) == ref:
+                    continue
+            refs.write(store, ref)
 
     def export(self, out: Path, threads: int) -> Manifest:
         """Write the artifact as the folder `out`, which appears whole or not at all."""
@@ -85,7 +89,6 @@ class Build:
                 folder = scratch / "artifact"
                 folder.mkdir()
                 built = self._write(folder, threads)
-                (folder / manifest.FILE_NAME).write_bytes(built.pack())
                 folder.replace(out)
         return built
 
@@ -97,6 +100,7 @@ class Build:
         # Refuse a model that could never answer before fetching its weights.
         weights.describe(self.documents)
         Prompter(self.documents)
+        self._verify_export()
         graph, tensors = weights.account(self.documents, self._checkpoint.tensors())
         plan = self._recipe.plan(graph, {name: each.encoding for name, each in tensors.items()})
         places = self._format.write(
@@ -104,27 +108,35 @@ class Build:
         )
         if self._identity() != self._source:
             raise QuickthawError(f"{self._snapshot.name} changed during the build; try again")
-        entries = {
-            name: Entry(each.shape, plan[name], {k: Part(*v) for k, v in places[name].items()})
-            for name, each in tensors.items()
-        }
         paths = sorted(path for path in folder.rglob("*") if path.is_file())
-        return Manifest(
-            key=self.key,
-            source=self._source,
-            recipe=self._recipe_fields,
-            chunk_bytes=manifest.CHUNK_BYTES,
-            files={path.relative_to(folder).as_posix(): _hashed(path) for path in paths},
-            documents=list(self.documents),
-            tensors=entries,
-        )
+        fields = {
+            "key": self.key,
+            "source": self._source,
+            "recipe": self._recipe_fields,
+            "chunk_bytes": manifest.CHUNK_BYTES,
+            "files": {
+                path.relative_to(folder).as_posix(): File.of(path, manifest.CHUNK_BYTES)
+                for path in paths
+            },
+            "documents": list(self.documents),
+            "tensors": {
+                name: StoredTensor(
+                    tensor.shape, plan[name], {k: Place(*v) for k, v in places[name].items()}
+                )
+                for name, tensor in tensors.items()
+            },
+        }
+        (folder / manifest.FILE_NAME).write_bytes(records.pack(manifest.VERSION, fields))
+        return Manifest.from_file(folder / manifest.FILE_NAME)
 
-    def _write_refs(self, store: Store, built: Manifest) -> None:
-        for name in reversed(self._names):  # `find` looks at the first, so that goes last
-            refs.write(store, refs.Ref(name, built.key, built.digest))
-
-
-def _hashed(path: Path) -> File:
-    with path.open("rb") as file:
-        chunks = iter(lambda: file.read(manifest.CHUNK_BYTES), b"")
-        return File(path.stat().st_size, [blake3(chunk).digest() for chunk in chunks])
+    def _verify_export(self) -> None:
+        """UQFF has no checksums, but a source that we exported has our manifest beside it."""
+        if manifest.FILE_NAME not in self._snapshot.files:
+            return
+        exported = Manifest.from_file(self._snapshot.fetch(manifest.FILE_NAME))
+        for name in exported.files.keys() & self._checkpoint.weight_files:
+            if File.of(self._snapshot.fetch(name), exported.chunk_bytes) != exported.files[name]:
+                raise QuickthawError(
+                    f"{name} in {self._snapshot.name} is truncated or corrupt; copy it again or, "
+                    f"if it was changed on purpose, delete {manifest.FILE_NAME}"
+                )

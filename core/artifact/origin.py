@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from .. import defaults, registry
-from ..checkpoint import Checkpoint, Snapshot, Source
+from ..checkpoint import Checkpoint, Format, Snapshot, Source
 from ..errors import QuickthawError
 
 
@@ -18,8 +18,8 @@ class Origin:
 
     @classmethod
     def parse(cls, model: str, revision: str | None = None, token: str | None = None) -> Self:
-        if not model.strip():
-            raise QuickthawError("no model was named; give a Hub id or a folder")
+        if not model.strip() or model != model.encode(errors="replace").decode():
+            raise QuickthawError(f"{model!a} cannot name a model; give a Hub id or a UTF-8 path")
         scheme, _, rest = model.partition(":")
         if not rest or scheme not in registry.sources.names():
             is_path = model.startswith(("/", ".", "~")) or os.path.lexists(model)
@@ -27,11 +27,18 @@ class Origin:
         source = registry.sources[scheme]
         return cls(source, source.canonical(model), revision, token)
 
-    def open(self) -> tuple[Snapshot, Checkpoint]:
+    def open(self) -> tuple[Snapshot, Format, Checkpoint]:
         snapshot = self.source.open(self.name, self.revision, self.token)
+        refusals = []  # held back, since another format may read what one has to refuse
         for name in registry.formats.names():
-            if checkpoint := registry.formats[name].open(snapshot):
-                return snapshot, checkpoint
+            try:
+                reader = registry.formats[name]
+                if checkpoint := reader.open(snapshot):
+                    return snapshot, reader, checkpoint
+            except QuickthawError as refusal:
+                refusals.append(refusal)
+        if refusals:
+            raise refusals[0]
         raise QuickthawError(
             f"{self.name} holds no weights in a known format "
             f"({', '.join(registry.formats.names())}); check the name, or convert the model"

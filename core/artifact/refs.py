@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ..errors import NotFound
 from ..store import Store
 from . import records
+from .manifest import is_key
 
 VERSION = 1
 
@@ -33,20 +34,19 @@ class Ref(NamedTuple):
 
 def read(store: Store, name: Name) -> Ref | None:
     try:
-        return _read(store, name.object_key)
+        return read_key(store, name.object_key)
     except NotFound:
         return None
 
 
 def write(store: Store, ref: Ref) -> None:
-    fields = ref._asdict() | {"name": ref.name._asdict()}
-    store.write(ref.name.object_key, records.pack(VERSION, fields))
+    store.write(ref.name.object_key, records.pack(VERSION, ref._asdict()))
 
 
-def every(store: Store) -> Iterator[Ref]:
-    return (_read(store, key) for key in store.keys("refs"))
+def keys(store: Store) -> Iterator[str]:
+    return (key for key in store.keys("refs") if is_key(key.removeprefix("refs/")))
 
 
-def _read(store: Store, key: str) -> Ref:
-    fields = records.read(VERSION, store, key)
-    return Ref(Name(**fields["name"]), fields["artifact"], fields["manifest"])
+def read_key(store: Store, key: str) -> Ref:
+    record = records.read(VERSION, store, key)
+    return records.known(Ref, record | {"name": records.known(Name, record["name"])})

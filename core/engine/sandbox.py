@@ -26,6 +26,7 @@ _DIGITS = 1000
 
 _PAD_ONCE = {"batch", "center", "ljust", "rjust", "slice", "to_bytes", "zfill"}
 _PAD_THROUGHOUT = {"expandtabs", "indent", "translate", "wordwrap"}
+_SEARCH_NAIVELY = {"lstrip", "rfind", "rindex", "rpartition", "rsplit", "rstrip", "strip", "trim"}
 
 
 class OverBudget(Exception):
@@ -161,6 +162,8 @@ def _price(name: str, subject: Any, arguments: Iterable[Any]) -> int:
         return largest
     if name in _PAD_THROUGHOUT or name == "tojson":
         return largest * _size(subject)
+    if name in _SEARCH_NAIVELY:  # they make nothing, but cannot be interrupted
+        return largest * _size(subject) // 100
     if name == "round":
         return largest**2
     if name == "join":

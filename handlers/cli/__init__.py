@@ -20,12 +20,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         getattr(import_module(f".{module}", __name__), function)(arguments)
         sys.stdout.flush()
     except KeyboardInterrupt:
-        print(file=sys.stderr)
-        return 130
+        print(file=sys.stderr, flush=True)
+        _discard_output()
+        os._exit(130)  # a normal exit would wait for reads that have stalled
     except BrokenPipeError:  # as under `| head`
         _discard_output()
         return 141
-    except (QuickthawError, OSError, MemoryError) as error:
+    except Exception as error:
         if os.environ.get("QUICKTHAW_DEBUG"):
             raise
         report(error)
@@ -37,6 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def report(error: Exception) -> None:
     if isinstance(error, MemoryError):
         error = QuickthawError("out of memory; choose a smaller --quant or --context")
+    elif not isinstance(error, QuickthawError):
+        error = QuickthawError(f"{type(error).__name__}: {error}; QUICKTHAW_DEBUG=1 shows where")
     print(f"quickthaw: {printable(str(error))}", file=sys.stderr)
 
 

@@ -5,23 +5,25 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
+from quickthaw import settings
 from quickthaw.artifact.build import Build
 from quickthaw.artifact.origin import Origin
-from quickthaw.loading import quant_setting, store_setting, thread_setting
 
 
 def build(arguments: Namespace) -> None:
     """Prints the artifact's key."""
-    quant, threads = quant_setting(arguments.quant), thread_setting(arguments.threads)
+    quant, threads = settings.quant(arguments.quant), settings.threads(arguments.threads)
     job = Build(Origin.parse(arguments.model, arguments.revision, arguments.token), quant)
     found = None
     if arguments.out:
         place = arguments.out
         manifest = job.export(Path(place).expanduser(), threads)
     else:
-        store = store_setting(arguments.store)
+        store = settings.store(arguments.store)
         place = store.url
         found = None if arguments.force else job.find(store)
+        if found:
+            job.write_refs(store, found)
         manifest = found or job.publish(store, threads)
     if arguments.json:
         cache = "store" if found else "miss"

@@ -7,12 +7,11 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from quickthaw import Tensor, weights
+from quickthaw import Tensor, settings, weights
 from quickthaw.artifact import refs, restore
-from quickthaw.artifact.manifest import Entry, Manifest
+from quickthaw.artifact.manifest import Manifest, StoredTensor, is_key
 from quickthaw.artifact.origin import Origin
 from quickthaw.checkpoint import json_document
-from quickthaw.loading import is_artifact_key, quant_setting, read_artifact, store_setting
 from quickthaw.store import Store
 
 
@@ -29,16 +28,16 @@ def inspect(arguments: Namespace) -> None:
 
 def _facts(arguments: Namespace) -> dict[str, Any]:
     """Of the artifact if the store has one for a remote model, or else of the checkpoint."""
-    quant = quant_setting(arguments.quant)
-    if is_artifact_key(arguments.model):
-        store = store_setting(arguments.store)
-        return _artifact_facts(store, read_artifact(store, arguments.model))
+    quant = settings.quant(arguments.quant)
+    if is_key(arguments.model):
+        store = settings.store(arguments.store)
+        return _artifact_facts(store, Manifest.read(store, arguments.model))
     origin = Origin.parse(arguments.model, arguments.revision, arguments.token)
     if quant or not origin.source.is_at_hand(origin.name):
-        store = store_setting(arguments.store)
+        store = settings.store(arguments.store)
         if ref := refs.read(store, refs.Name(origin.name, origin.revision, quant)):
-            return _artifact_facts(store, read_artifact(store, ref.artifact))
-    snapshot, checkpoint = origin.open()
+            return _artifact_facts(store, Manifest.read(store, ref.artifact))
+    snapshot, _, checkpoint = origin.open()
     _, tensors = weights.account(checkpoint.documents, checkpoint.tensors())
     size = sum(snapshot.files[file] for file in checkpoint.weight_files)
     return {"checkpoint": origin.name, "bytes": size} | _model_facts(checkpoint.documents, tensors)
@@ -54,7 +53,7 @@ def _artifact_facts(store: Store, manifest: Manifest) -> dict[str, Any]:
 
 
 def _model_facts(
-    documents: Mapping[str, str], tensors: Mapping[str, Tensor | Entry]
+    documents: Mapping[str, str], tensors: Mapping[str, Tensor | StoredTensor]
 ) -> dict[str, Any]:
     architecture, graph = weights.describe(documents, tensors)
     return {

@@ -4,32 +4,37 @@ import json
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from typing import Any
 
-from quickthaw import NotFound, registry
+from quickthaw import NotFound, registry, settings
 from quickthaw.artifact import refs
 from quickthaw.artifact.manifest import Manifest
+from quickthaw.artifact.records import Damaged
 from quickthaw.errors import printable
-from quickthaw.loading import store_setting
+
+from . import report
 
 
 def artifacts(arguments: Namespace) -> None:
-    store = store_setting(arguments.store)
-    named = {(ref.name.model, ref.name.revision or "", ref.artifact) for ref in refs.every(store)}
-    rows = []
-    for model, revision, key in sorted(named):
+    store = settings.store(arguments.store)
+    found = {}
+    for key in refs.keys(store):
         try:
-            manifest = Manifest.read(store, key)
+            ref = refs.read_key(store, key)
+            manifest = Manifest.read(store, ref.artifact)
         except NotFound:
             continue  # deleted by hand
-        rows.append(
-            {
-                "model": model,
-                "revision": revision or None,
-                "quant": manifest.recipe["quant"],
-                "bytes": manifest.size,
-                "artifact": key,
-            }
-        )
+        except Damaged as error:
+            report(error)
+            continue
+        found[ref.name.model, ref.name.revision or "", ref.artifact] = {
+            "model": ref.name.model,
+            "revision": ref.name.revision,
+            "quant": manifest.recipe["quant"],
+            "bytes": manifest.size,
+            "artifact": ref.artifact,
+        }
+    rows: list[dict[str, Any]] = [found[each] for each in sorted(found)]
     if arguments.json:
         print(json.dumps(rows))
     elif not rows:

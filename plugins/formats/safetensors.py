@@ -33,7 +33,9 @@ def _weight_files(snapshot: Snapshot) -> list[str]:
     chosen = snapshot.chosen
     if chosen and is_shard(snapshot, chosen):
         return []
-    if chosen and not chosen.endswith(".json") and "-of-" not in chosen:
+    if chosen and not chosen.endswith(".json"):
+        if _INDEX in snapshot.files and chosen in _listed(snapshot):
+            return _shards(snapshot)
         return [chosen] if chosen.endswith(".safetensors") or _has_header(snapshot, chosen) else []
     if _SINGLE in snapshot.files:  # as in transformers, it wins over an index
         return [_SINGLE]
@@ -49,11 +51,15 @@ def _has_header(snapshot: Snapshot, name: str) -> bool:
         return file.read(9)[8:] == b"{"
 
 
-def _shards(snapshot: Snapshot) -> list[str]:
+def _listed(snapshot: Snapshot) -> list[str]:
     weight_map = parse_object(read_text(snapshot, _INDEX), _INDEX).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise QuickthawError(f"{_INDEX} has no weight_map; download it again")
-    shards = sorted({str(name) for name in weight_map.values()})
+    return sorted({str(name) for name in weight_map.values()})
+
+
+def _shards(snapshot: Snapshot) -> list[str]:
+    shards = _listed(snapshot)
     for shard in shards:
         if shard not in snapshot.files:
             raise QuickthawError(

@@ -14,8 +14,7 @@ _SHARD = re.compile(r"(.*?)(?:-(\d+))?\.uqff")
 
 
 class Uqff(Format):
-    revision = 1
-    """Part of an artifact's key: raise it whenever `write` starts to give other bytes."""
+    revision = 1  # also raised whenever `write` starts to give other bytes
 
     def open(self, snapshot: Snapshot) -> Checkpoint | None:
         shards = _shards(snapshot)
@@ -64,7 +63,7 @@ def _shards(snapshot: Snapshot) -> Sequence[str]:
     if len(sets) > 1:
         firsts = ", ".join(shards[0] for shards in sets.values())
         raise QuickthawError(
-            f"{snapshot.name} holds several quantizations; give the path of one of {firsts}"
+            f"{snapshot.name} holds several quantizations; give the local path of one of {firsts}"
         )
     return next(iter(sets.values()), [])
 

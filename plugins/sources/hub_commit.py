@@ -17,7 +17,6 @@ class Commit(Snapshot):
         self.name = name
         self._revision = revision
         self._token = token
-        self._listing: dict[str, RepoFile] = {}
         self._fetched: dict[str, Path] = {}
         with self._explained():
             # This fetches no file, and notes in the Hub's cache which commit the revision names.
@@ -25,13 +24,15 @@ class Commit(Snapshot):
                 snapshot_download(name, revision=revision, token=token, allow_patterns=[])
             )
             self._commit = folder.name
-            if constants.HF_HUB_OFFLINE:
-                self._fetched = {path.name: path for path in folder.iterdir() if path.is_file()}
-                self.files = {file: path.stat().st_size for file, path in self._fetched.items()}
+            if constants.HF_HUB_OFFLINE:  # the cache names each blob by its hash
+                paths = [path for path in folder.iterdir() if path.is_file()]
+                self.files = {path.name: path.stat().st_size for path in paths}
+                self._hashes = {path.name: path.resolve().name for path in paths}
             else:
                 tree = HfApi(token=token).list_repo_tree(name, revision=self._commit)
-                self._listing = {each.path: each for each in tree if isinstance(each, RepoFile)}
-                self.files = {file: listed.size for file, listed in self._listing.items()}
+                listed = [each for each in tree if isinstance(each, RepoFile)]
+                self.files = {each.path: each.size for each in listed}
+                self._hashes = {f.path: f.lfs.sha256 if f.lfs else f.blob_id for f in listed}
 
     def fetch(self, file: str) -> Path:
         if file not in self._fetched:
@@ -40,19 +41,20 @@ class Commit(Snapshot):
         return self._fetched[file]
 
     def identity(self, files: Sequence[str], cache: Path) -> str:
-        return f"hf:{self.name}@{self._commit}"
+        chosen = hashlib.sha256("\0".join(files).encode()).hexdigest()[:16]
+        return f"hf:{self.name}@{self._commit}#{chosen}"
 
     def _download(self, file: str) -> Path:
         # The artifact's key names the commit, so a damaged copy must never be built from.
-        for again in (False, True):
+        for again in [False] if constants.HF_HUB_OFFLINE else [False, True]:
             path = hf_hub_download(
                 self.name, file, revision=self._commit, token=self._token, force_download=again
             )
-            if _is_intact(Path(path), self._listing[file]):
+            if _has_hash(Path(path), self._hashes[file]):
                 return Path(path)
+        remedy = "unset HF_HUB_OFFLINE" if constants.HF_HUB_OFFLINE else "check HF_ENDPOINT"
         raise QuickthawError(
-            f"{file} of {self.name} arrived corrupt twice; check the proxy or the mirror "
-            "(HF_ENDPOINT), and try again"
+            f"{file} of {self.name} is corrupt, as it fails its hash; {remedy}, and try again"
         )
 
     @contextmanager
@@ -95,9 +97,10 @@ class Commit(Snapshot):
         )
 
 
-def _is_intact(path: Path, listed: RepoFile) -> bool:
+def _has_hash(path: Path, expected: str) -> bool:
+    """SHA-256 for a file in Git LFS, and else Git's own hash."""
     with path.open("rb") as file:
-        if listed.lfs:
-            return hashlib.file_digest(file, "sha256").hexdigest() == listed.lfs.sha256
-        git_blob = hashlib.sha1(b"blob %d\0" % listed.size, usedforsecurity=False)
-        return hashlib.file_digest(file, lambda: git_blob).hexdigest() == listed.blob_id
+        if len(expected) == 64:
+            return hashlib.file_digest(file, "sha256").hexdigest() == expected
+        git_blob = hashlib.sha1(b"blob %d\0" % path.stat().st_size, usedforsecurity=False)
+        return hashlib.file_digest(file, lambda: git_blob).hexdigest() == expected

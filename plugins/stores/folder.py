@@ -1,15 +1,17 @@
 """A store in a local folder: a path, or a file:// URL."""
 
 import errno
-import fcntl
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from quickthaw import NotFound, QuickthawError, Store
+
+_ABANDONED_SECONDS = 3600
 
 
 class FolderStore(Store):
@@ -32,20 +34,18 @@ class FolderStore(Store):
 
     def write(self, key: str, content: bytes | Path) -> None:
         target = self._root / key
-        # Writers take turns at one temporary name, so the next overwrites a killed one's.
-        unfinished = self._root / ".unfinished"
+        unfinished = self._root / ".unfinished" / os.urandom(16).hex()
         try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with (self._root / ".lock").open("ab") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                try:
-                    _write_durably(unfinished, content)
-                    unfinished.replace(target)
-                finally:
-                    with suppress(OSError):
-                        unfinished.unlink()
+            for folder in (target.parent, unfinished.parent):
+                folder.mkdir(parents=True, exist_ok=True)
+            _sweep(unfinished.parent)
+            _write_durably(unfinished, content)
+            unfinished.replace(target)
         except OSError as error:
             raise self._failure("write to", error) from error
+        finally:
+            with suppress(OSError):
+                unfinished.unlink()
 
     def keys(self, prefix: str) -> Iterator[str]:
         for path in sorted((self._root / prefix).rglob("[!.]*")):
@@ -61,6 +61,14 @@ class FolderStore(Store):
         return QuickthawError(
             f"cannot {action} the store {self._root}: {error.strerror}; choose another --store"
         )
+
+
+def _sweep(folder: Path) -> None:
+    """Remove what killed writers left."""
+    for path in folder.iterdir():
+        with suppress(OSError):
+            if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
+                path.unlink()
 
 
 def _write_durably(path: Path, content: bytes | Path) -> None:

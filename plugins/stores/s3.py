@@ -1,7 +1,7 @@
 """A store in S3, or in anything that speaks its protocol: s3://bucket/prefix."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import boto3
@@ -19,6 +19,12 @@ _CONFIG = Config(
     # Many compatible stores reject boto3's default checksums, and we verify every byte anyway.
     request_checksum_calculation="when_required",
     response_checksum_validation="when_required",
+)
+_BODY_ATTEMPTS = 3
+_BROKEN_BODY = (
+    exceptions.IncompleteReadError,
+    exceptions.ReadTimeoutError,
+    exceptions.ResponseStreamingError,
 )
 _BAD_CREDENTIALS = {"ExpiredToken", "InvalidAccessKeyId", "InvalidToken", "SignatureDoesNotMatch"}
 
@@ -38,16 +44,10 @@ class S3Store(Store):
         if start or stop is not None:
             request["Range"] = f"bytes={start}-{'' if stop is None else stop - 1}"
         with self._explained("s3:GetObject and s3:ListBucket", key):
-            try:
-                body = self._client.get_object(**request)["Body"]
-            except exceptions.ClientError as error:
-                if _code(error) == "InvalidRange":
-                    return b""
-                raise
-            try:
-                return bytes(body.read())
-            except (exceptions.IncompleteReadError, exceptions.HTTPClientError):
-                return b""  # the reply broke off, and a short read is fetched again
+            for _ in range(_BODY_ATTEMPTS - 1):  # boto3 retries a request, but not its body
+                with suppress(*_BROKEN_BODY):
+                    return self._get(request)
+            return self._get(request)
 
     def write(self, key: str, content: bytes | Path) -> None:
         with self._explained("s3:PutObject", key):
@@ -62,6 +62,14 @@ class S3Store(Store):
             for page in listing.paginate(Bucket=self._bucket, Prefix=f"{self._prefix}{prefix}/"):
                 for item in page.get("Contents", ()):
                     yield item["Key"].removeprefix(self._prefix)
+
+    def _get(self, request: dict[str, str]) -> bytes:
+        try:
+            return bytes(self._client.get_object(**request)["Body"].read())
+        except exceptions.ClientError as error:
+            if _code(error) == "InvalidRange":
+                return b""
+            raise
 
     @contextmanager
     def _explained(self, permission: str, key: str) -> Iterator[None]:

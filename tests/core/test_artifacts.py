@@ -140,6 +140,26 @@ def test_a_folder_that_is_gone_is_answered_from_the_store(checkpoint):
     assert quickthaw.load(checkpoint).artifact == built.artifact
 
 
+def test_a_read_only_store_answers_for_a_checkpoint_that_moved(qwen2, checkpoint, monkeypatch):
+    def refuse(*_):
+        raise QuickthawError("read-only")
+
+    built = quickthaw.load(qwen2)
+    monkeypatch.setattr(FolderStore, "write", refuse)
+    assert quickthaw.load(checkpoint).artifact == built.artifact
+
+
+def test_a_damaged_ref_is_reported_by_ls_and_mended_by_build(qwen2, cache):
+    key = quickthaw.load(qwen2).artifact
+    (cache / "store/refs/notes.txt").write_text("not ours")
+    min((cache / "store/refs").iterdir()).write_bytes(b"?")
+    listing = cli("ls")
+    assert key in listing.stdout
+    assert listing.stderr.count("is corrupt") == 1
+    cli("build", qwen2)
+    assert cli("ls").stderr == ""
+
+
 def test_chunks_that_arrive_corrupt_or_short_are_fetched_again(qwen2, cache, monkeypatch):
     monkeypatch.setattr(manifest, "CHUNK_BYTES", 50_001)  # so that slabs straddle chunks
     expected = quickthaw.load(qwen2).logits(HELLO)
@@ -181,6 +201,9 @@ def test_a_manifest_is_checked_and_versioned(qwen2, cache):
     path.write_bytes(msgpack.packb(fields | {"chunk_bytes": 5}))
     with pytest.raises(QuickthawError, match=r"manifest.msgpack .* is corrupt"):
         quickthaw.load(qwen2)
+    del fields["checksum"]
+    path.write_bytes(records.pack(1, fields | {"added by a later release": 1}))
+    assert quickthaw.load(qwen2).cache == "store"
     path.write_bytes(records.pack(2, {}))
     with pytest.raises(QuickthawError, match=r"version 2.*upgrade"):
         quickthaw.load(qwen2)

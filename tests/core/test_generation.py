@@ -116,7 +116,9 @@ def test_the_next_turn_computes_only_what_is_new(model, monkeypatch):
     assert model.complete(prompt, **LONG).token_ids == resumed.token_ids
 
 
-def test_open_streams_and_threads_share_a_cache_that_is_too_small_for_all(model):
+def test_open_streams_and_threads_share_a_cache_that_is_too_small_for_all(qwen2, monkeypatch):
+    monkeypatch.setattr("quickthaw.budget._CACHED_CONTEXTS", 1)
+    model = quickthaw.load(qwen2, context=128)
     prompts = [[first] * 70 for first in (10, 20, 30)]
     expected = [model.complete(prompt, **LONG).token_ids for prompt in prompts]
     streams = [model.stream(prompt, **LONG) for prompt in prompts]

@@ -19,10 +19,12 @@ from quickthaw import (
     hookimpl,
     hooks,
     registry,
+    weights,
 )
 from quickthaw.artifact.build import Build
 from quickthaw.artifact.origin import Origin
 from support import HELLO, ROOT, error
+from support.graphs import EveryOp
 
 LEVELS = np.sinh(np.linspace(-2, 2, 64)).astype(np.float32) / np.sinh(np.float32(2))
 
@@ -71,6 +73,17 @@ def test_a_broken_plugin_is_named_and_harms_only_its_users(plugin, qwen2):
     assert quickthaw.load(qwen2).cache == "miss"
     with pytest.raises(QuickthawError, match=r"plugin Offers is broken.*no_such_module"):
         quickthaw.load(qwen2, quant="broken")
+
+
+def test_a_text_graph_that_looks_ahead_is_refused(plugin):
+    class Bidirectional:
+        @hookimpl
+        def quickthaw_architectures(self):
+            return {"ahead": lambda config: EveryOp(causal=False)}
+
+    plugin(Bidirectional())
+    with pytest.raises(QuickthawError, match="attends to later tokens"):
+        weights.describe({"config.json": '{"model_type": "ahead"}'})
 
 
 def test_two_claims_on_a_name_are_an_error(plugin):

@@ -82,6 +82,7 @@ def test_each_frequency_follows_its_own_axis(backend):
     unused_axis = three_axes.run(step(whole(noise), positions=[counting, noise, counting]))
     used_axis = three_axes.run(step(whole(noise), positions=[counting, counting, noise]))
     assert error(unused_axis, expected) == 0
+    assert error(three_axes.run(step(whole(noise))), expected) == 0
     assert error(used_axis, expected) > 0.01
 
 

@@ -67,6 +67,13 @@ def test_offline_mode_builds_from_the_hubs_cache(hub):
     assert offline["cache"] == "miss"
 
 
+def test_offline_mode_does_not_build_from_a_damaged_copy(hub, tmp_path):
+    run()
+    (weights,) = (tmp_path / "hf").rglob("model.safetensors")
+    weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
+    assert "corrupt" in refusal("build", "acme/tiny", "--quant", "q4_0", HF_HUB_OFFLINE="1")
+
+
 def test_an_unknown_name_and_an_unreachable_hub_are_told_apart(hub):
     assert "neither a local path nor a model" in refusal("run", "acme/other", "Hi")
     assert "cannot fetch" in refusal("run", "acme/tiny", "Hi", HF_ENDPOINT=servers.nowhere())

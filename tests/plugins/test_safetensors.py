@@ -46,3 +46,12 @@ def test_a_leftover_rotary_cache_is_harmless(checkpoint):
     leftover = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(32, dtype=torch.float64)}
     models.edit_tensors(checkpoint, lambda tensors: tensors.update(leftover))
     assert error(quickthaw.load(checkpoint).logits(HELLO), expected) == 0
+
+
+def test_a_named_file_means_its_set_only_if_the_index_lists_it(sharded, tmp_path):
+    other = models.save(tmp_path / "other", "qwen2", seed=1)
+    shutil.copy(other / "model.safetensors", sharded / "best-of-3.safetensors")
+    assert (
+        quickthaw.load(sharded / "best-of-3.safetensors").artifact == quickthaw.load(other).artifact
+    )
+    assert quickthaw.load(max(sharded.glob("model-*"))).artifact == quickthaw.load(sharded).artifact

@@ -65,11 +65,15 @@ def test_a_refusal_is_explained_and_is_no_miss(monkeypatch, code, message):
     assert not isinstance(caught.value, NotFound)
 
 
-def test_a_reply_that_breaks_off_is_a_short_read(monkeypatch):
+def test_a_reply_that_breaks_off_is_fetched_again_and_is_never_taken_for_damage(monkeypatch):
+    bodies = iter([b"half", b"half", b"all here", *[b"half"] * 3])
+
     class Breaking(servers.QuietHandler):
         def do_GET(self):
-            self.reply(200, b"half", {"Content-Length": 8})
+            self.reply(200, next(bodies), {"Content-Length": 8})
 
     with servers.serving(Breaking) as endpoint:
         monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
-        assert len(open_store("s3://models").read("key")) < 8
+        assert open_store("s3://models").read("key") == b"all here"
+        with pytest.raises(QuickthawError, match="cannot reach"):
+            open_store("s3://models").read("key")

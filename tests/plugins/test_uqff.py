@@ -105,6 +105,13 @@ def test_an_exported_folder_or_shard_is_a_model_with_the_same_weights(qwen2, tmp
     assert 0 < error(quickthaw.load(folder / "blob", quant="q8_0").logits(HELLO), expected) < 0.1
 
 
+def test_an_exported_shard_is_checked_against_its_manifest(qwen2, tmp_path):
+    shard = exported(qwen2, "q4_0", tmp_path / "out") / "q4_0-0.uqff"
+    shard.write_bytes(shard.read_bytes()[:-5000] + bytes(5000))
+    with pytest.raises(quickthaw.QuickthawError, match=r"q4_0-0.uqff in .* corrupt"):
+        quickthaw.load(shard.parent)
+
+
 UP = "model.layers.0.mlp.up_proj.weight"
 
 
@@ -124,6 +131,7 @@ UP = "model.layers.0.mlp.up_proj.weight"
 )
 def test_a_shard_that_we_would_misread_is_refused(qwen2, tmp_path, entry, value, message):
     shard = exported(qwen2, "q4_0", tmp_path / "out") / "q4_0-0.uqff"
+    shard.with_name("manifest.msgpack").unlink()
     entries = load_file(shard) | {entry: value}
     save_file({name: array.copy() for name, array in entries.items() if array is not None}, shard)
     with pytest.raises(quickthaw.QuickthawError, match=message):

@@ -1,0 +1,52 @@
+"""Fits a model's context and KV cache to the memory at hand, or refuses it with the numbers."""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from . import nodes, weights
+from .errors import InvalidRequest, QuickthawError
+from .graph import Graph
+from .step import PAGE_TOKENS, Backend
+
+_LEAST_CONTEXT = 256
+_CACHED_CONTEXTS = 8  # so many full sequences can be open before one must give up its pages
+
+
+class Fit(NamedTuple):
+    graph: Graph
+    context: int
+    pages: int
+
+
+def fit(
+    documents: Mapping[str, str],
+    tensors: Collection[str],
+    weight_bytes: int,
+    backend: Backend,
+    context: int | None,
+) -> Fit:
+    architecture, graph = weights.describe(documents, tensors)
+    longest = architecture.context_length
+    if context is not None and not 2 <= context <= longest:
+        raise InvalidRequest(
+            f"the model's context is {longest} tokens, not {context}; set --context from 2 to that"
+        )
+    limit, overhead = backend.memory(), backend.overhead
+    token_bytes = sum(2 * cache.width * backend.kv_item_bytes for cache in nodes.caches(graph))
+    least = context or min(longest, _LEAST_CONTEXT)
+    if (needed := weight_bytes + overhead + least * token_bytes) > limit.size:
+        raise QuickthawError(
+            f"the model needs {_mb(needed)} of memory ({_mb(weight_bytes)} of weights, "
+            f"{_mb(least * token_bytes)} for {least} tokens of context, {_mb(overhead)} to run), "
+            f"but {limit.owner} has {_mb(limit.size)}; give it more memory, or choose a smaller "
+            "--quant or --context"
+        )
+    affordable = (limit.size - weight_bytes - overhead) // max(1, token_bytes)
+    context = context or min(longest, affordable)
+    # Sequences beyond the first get at most half of what is spare.
+    cached = max(context, min(_CACHED_CONTEXTS * context, affordable // 2))
+    return Fit(graph, context, -(-cached // PAGE_TOKENS))
+
+
+def _mb(size: int) -> str:
+    return f"{size / 2**20:,.0f} MB"  # as Lambda and container runtimes count them
