@@ -27,9 +27,9 @@ def fit(
 ) -> Fit:
     architecture, graph = weights.describe(documents, tensors)
     longest = architecture.context_length
-    if context is not None and not 2 <= context <= longest:
+    if context is not None and context not in range(2, longest + 1):
         raise InvalidRequest(
-            f"the model's context is {longest} tokens, not {context}; set --context from 2 to that"
+            f"the model's context is {longest} tokens, not {context!r}; set --context within it"
         )
     limit, overhead = backend.memory(), backend.overhead
     token_bytes = sum(2 * cache.width * backend.kv_item_bytes for cache in nodes.caches(graph))

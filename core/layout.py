@@ -66,6 +66,16 @@ class Layout:
         scales = sum(dtype.itemsize * count for dtype, count in self.scale_planes(columns).values())
         return columns * self.bits // 8 + scales
 
+    def check(self, planes: "Planes", rows: int, columns: int) -> None:
+        """Raise ValueError unless `planes` are that many rows of this layout."""
+        codes = np.dtype(f"u{FLOAT_BYTES[self.dtype] if self.dense else 1}"), columns
+        for name, (dtype, count) in {"codes": codes, **self.scale_planes(columns)}.items():
+            plane = getattr(planes, name)
+            if plane is None or (plane.dtype, plane.shape) != (dtype, (rows, count)):
+                raise ValueError(f"its {name} must be {dtype} of shape {[rows, count]}")
+        if not self.dense and (columns % 32 or int(planes.codes.max()) >> self.bits):
+            raise ValueError(f"its rows must be multiples of 32 codes of {self.bits} bits")
+
 
 class Planes(NamedTuple):
     """Some rows of a matrix, taken apart as their `Layout` describes. All are two-dimensional."""

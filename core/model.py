@@ -77,7 +77,8 @@ class Model:
             return self._prompter.raw(prompt, self.context)
         if _is_chat(prompt):
             return self._prompter.chat(cast(Messages, prompt), self.context)
-        if not hasattr(prompt, "__len__") or not all(isinstance(i, Integral) for i in prompt):
+        is_list = hasattr(prompt, "__len__") and not isinstance(prompt, bytes | bytearray)
+        if not is_list or not all(isinstance(index, Integral) for index in prompt):
             raise InvalidRequest("a prompt must be text, a list of token ids or a list of messages")
         return [int(index) for index in cast(Sequence[int], prompt)]
 

@@ -53,9 +53,10 @@ class Claim(NamedTuple):
 class Registry(Generic[T]):
     """The names that the plugins offer through one hook."""
 
-    def __init__(self, kind: str, hook: str) -> None:
+    def __init__(self, kind: str, hook: str, *, of_instances: bool = False) -> None:
         self.kind = kind
         self._hook = hook
+        self._of_instances = of_instances
 
     def claims(self) -> dict[str, list[Claim]]:
         claims: dict[str, list[Claim]] = {}
@@ -83,17 +84,23 @@ class Registry(Generic[T]):
             raise QuickthawError(f"{plugins} both provide the {self.kind} {name!r}; uninstall one")
         plugin, target = claims[0]
         try:
-            return cast(T, _resolve(target) if isinstance(target, str) else target)
+            found = _resolve(target) if isinstance(target, str) else target
+            if self._of_instances and isinstance(found, type):
+                found = _instance(found)
+            return cast(T, found)
         except Exception as error:
             raise _broken(plugin, error) from error
 
 
 _resolve = functools.cache(pkgutil.resolve_name)
+_instance = functools.cache(lambda kind: kind())
 
 architectures: Registry[type[Architecture]] = Registry("architecture", "quickthaw_architectures")
-quantizations: Registry[Quantization] = Registry("quantization", "quickthaw_quantizations")
-formats: Registry[Format] = Registry("format", "quickthaw_formats")
-sources: Registry[Source] = Registry("source", "quickthaw_sources")
+quantizations: Registry[Quantization] = Registry(
+    "quantization", "quickthaw_quantizations", of_instances=True
+)
+formats: Registry[Format] = Registry("format", "quickthaw_formats", of_instances=True)
+sources: Registry[Source] = Registry("source", "quickthaw_sources", of_instances=True)
 stores: Registry[type[Store]] = Registry("store", "quickthaw_stores")
 backends: Registry[Backend] = Registry("back end", "quickthaw_backends")
 samplers: Registry[Callable[..., Sampler]] = Registry("sampler", "quickthaw_samplers")

@@ -20,16 +20,19 @@ def store(given: str | os.PathLike[str] | None) -> Store:
 
 
 def threads(given: int | None) -> int:
-    if given is not None and not 1 <= given <= _MOST_THREADS:
-        raise InvalidRequest(f"{given} threads is impossible; use 1 to {_MOST_THREADS}")
+    if given is not None and given not in range(1, _MOST_THREADS + 1):
+        raise InvalidRequest(f"{given!r} threads is impossible; use 1 to {_MOST_THREADS}")
     return given or machine.cores()
 
 
 def backend(given: str | None) -> Backend:
-    name = (given or os.environ.get("QUICKTHAW_BACKEND") or "auto").lower()
+    name = (given or os.environ.get("QUICKTHAW_BACKEND") or "auto").strip().lower()
     if name == "auto":
         suitable = (each for each in defaults.BACKENDS if registry.backends[each].suits_machine())
         name = next(suitable, defaults.PLAIN_BACKEND)
+    if name not in registry.backends.names():
+        known = ", ".join(registry.backends.names())
+        raise InvalidRequest(f"unknown back end {name!r}; use auto, {known}")
     if obstacle := registry.backends[name].obstacle():
         raise QuickthawError(f"the {name} back end cannot run: {obstacle}")
     return registry.backends[name]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from . import defaults, machine, registry
+from .errors import QuickthawError
 
 
 class Store(ABC):
@@ -31,6 +32,10 @@ class Store(ABC):
 
 
 def open_store(url: str | None) -> Store:
-    url = url or str(machine.cache_folder() / "store")
-    scheme, separator, _ = url.partition("://")
-    return registry.stores[scheme.lower() if separator else defaults.STORE](url)
+    url = (url or "").strip() or str(machine.cache_folder() / "store")
+    scheme, colon, rest = url.partition(":")
+    if rest.startswith("//"):
+        return registry.stores[scheme.lower()](url)
+    if colon and scheme in registry.stores.names():
+        raise QuickthawError(f"the store {url} is no URL; start it with {scheme}://")
+    return registry.stores[defaults.STORE](url)

@@ -33,15 +33,12 @@ def row_layout(layout: Layout, columns: int) -> RowLayout:
 
 def pack(layout: Layout, planes: Planes) -> NDArray[np.uint8]:
     rows, columns = planes.codes.shape
-    arrays: dict[str, NDArray[Any]] = {
-        "codes": planes.codes if layout.dense else _bit_stream(planes.codes, layout.bits)
-    }
-    for name, (dtype, _) in layout.scale_planes(columns).items():
-        arrays[name] = getattr(planes, name).astype(dtype, casting="safe")
+    if not layout.dense:
+        planes = planes._replace(codes=_bit_stream(planes.codes, layout.bits))
     places, size = row_layout(layout, columns)
     packed = np.zeros((rows, size), np.uint8)
     for name, place in places.items():
-        packed[:, place] = np.ascontiguousarray(arrays[name]).view(np.uint8)
+        packed[:, place] = np.ascontiguousarray(getattr(planes, name)).view(np.uint8)
     return packed.reshape(-1)
 
 

@@ -41,5 +41,6 @@ class Origin:
             raise refusals[0]
         raise QuickthawError(
             f"{self.name} holds no weights in a known format "
-            f"({', '.join(registry.formats.names())}); check the name, or convert the model"
+            f"({', '.join(registry.formats.names())}); check the name, or save the model "
+            "again with transformers' save_pretrained()"
         )

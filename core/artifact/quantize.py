@@ -30,6 +30,7 @@ def quantize(
         source, target = encodings[tensor.encoding], encodings[plan[name]]
         return _convert(name, parts, (stop - start, tensor.shape[-1]), source, target)
 
+    unchecked = set(plan.values())
     jobs = [(name, *rows) for name, tensor in tensors.items() for rows in slabs(tensor.shape)]
     results = ordered_map(convert, jobs, threads, ahead=4 * threads)
     total = sum(row_count(tensor.shape) * tensor.shape[-1] for tensor in tensors.values())
@@ -39,6 +40,9 @@ def quantize(
         whole: dict[str, NDArray[Any]] = {}
         for (name, start, stop), parts in zip(jobs, results, strict=True):
             shape = tensors[name].shape
+            if plan[name] in unchecked:
+                unchecked.remove(plan[name])
+                _check_plugin(plan[name], parts, stop - start, shape[-1])
             for part, array in parts.items():
                 if start == 0:
                     whole[part] = np.empty((row_count(shape), array.shape[1]), array.dtype)
@@ -73,6 +77,18 @@ def _convert(
         raise QuickthawError(
             f"the tensor {name} has values too large to quantize (up to "
             f"{np.abs(weights).max():.3g}); check the checkpoint, or use --quant none"
+        ) from error
+
+
+def _check_plugin(name: str, parts: Parts, rows: int, columns: int) -> None:
+    """Kernels trust a layout, so a plugin that breaks its own must not get as far as the store."""
+    quantization = registry.quantizations[name]
+    try:
+        quantization.layout.check(quantization.unpack(parts), rows, columns)
+    except ValueError as error:
+        raise QuickthawError(
+            f"the quantization {name} does not unpack as its layout says: {error}; "
+            "report this to the plugin's author"
         ) from error
 
 

@@ -12,7 +12,7 @@ from ..store import Store
 Fields = TypeVar("Fields", bound=NamedTuple)
 
 ATTEMPTS = 3
-REBUILD = "replace it with `quickthaw build MODEL --force`"
+REBUILD = "run `quickthaw build MODEL --quant QUANT --force`, with the values that `ls` shows"
 
 
 class Damaged(QuickthawError):

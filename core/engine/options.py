@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, NamedTuple, TypedDict
 
-from ..errors import InvalidRequest
+from ..errors import InvalidRequest, QuickthawError
 
 _MOST_STOPS = 64
 _LONGEST_STOP = 1024
@@ -71,12 +71,18 @@ def settle(options: Options, generation_config: Mapping[str, Any]) -> Settings:
         raise InvalidRequest(f"unknown option {unknown[0]!r}; use {known}")
     for name, allowed in _RANGES.items():
         if name in given and given[name] not in allowed:
-            raise InvalidRequest(f"{name} must be {allowed}, not {given[name]!r:.40}")
+            raise InvalidRequest(f"{name} must be {allowed}, not {given[name]!r:.40}; correct it")
     defaults = {
         name: generation_config[name]
         for name in _FROM_MODEL
-        if generation_config.get(name) in _RANGES[name]
+        if generation_config.get(name) is not None and name not in given
     }
+    for name, value in defaults.items():
+        if value not in _RANGES[name]:
+            raise QuickthawError(
+                f"{name} in generation_config.json must be {_RANGES[name]}, not {value!r:.40}; "
+                "correct it, or set your own"
+            )
     if not generation_config.get("do_sample") and (
         "do_sample" in generation_config or "temperature" not in defaults
     ):

@@ -88,7 +88,7 @@ class Prompter:
 def too_long(size: str, context: int) -> InvalidRequest:
     return InvalidRequest(
         f"the prompt is too long: it has {size}, and the context of {context:,} tokens must hold "
-        "the answer too; shorten it, or raise --context if the model allows"
+        "the answer too; shorten it, or raise the context if it was set below the model's"
     )
 
 

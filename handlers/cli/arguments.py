@@ -9,6 +9,8 @@ from typing import NoReturn
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized") and " -" not in message:
+            message += " (a prompt of several words needs quotes)"
         self.exit(2, f"quickthaw: {' '.join(message.split())}; see `{self.prog} --help`\n")
 
 
@@ -72,11 +74,20 @@ def _with_positionals(
     if len(rest) > len(unset):
         parser.error(f"unrecognized arguments: {' '.join(rest[len(unset) :])}")
     vars(arguments).update(zip(unset, rest, strict=False))
+    if getattr(arguments, "prompt", "") is None and _is_prompt(arguments.model):
+        arguments.model, arguments.prompt = None, arguments.model
     if getattr(arguments, "model", "") is None:
         arguments.model = os.environ.get("QUICKTHAW_MODEL")
         if not arguments.model:
             parser.error("MODEL is required, unless QUICKTHAW_MODEL is set")
     return arguments
+
+
+def _is_prompt(only_argument: str | None) -> bool:
+    """With the model in the environment, a sentence that is no path is the prompt."""
+    text = only_argument or ""
+    is_sentence = " " in text and not text.startswith(("/", ".")) and not os.path.lexists(text)
+    return is_sentence and "QUICKTHAW_MODEL" in os.environ
 
 
 def _add_store(parser: argparse.ArgumentParser) -> None:

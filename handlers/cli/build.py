@@ -5,13 +5,18 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from quickthaw import settings
+from quickthaw import InvalidRequest, settings
 from quickthaw.artifact.build import Build
+from quickthaw.artifact.manifest import is_key
 from quickthaw.artifact.origin import Origin
 
 
 def build(arguments: Namespace) -> None:
     """Prints the artifact's key."""
+    if is_key(arguments.model):
+        raise InvalidRequest("a key names no source to build from; give the model that `ls` shows")
+    if arguments.out and (arguments.store or arguments.force):
+        raise InvalidRequest("--out writes a new folder; leave out --store and --force")
     quant, threads = settings.quant(arguments.quant), settings.threads(arguments.threads)
     job = Build(Origin.parse(arguments.model, arguments.revision, arguments.token), quant)
     found = None

@@ -19,13 +19,15 @@ def artifacts(arguments: Namespace) -> None:
     store = settings.store(arguments.store)
     found = {}
     for key in refs.keys(store):
+        owner = ""
         try:
             ref = refs.read_key(store, key)
+            owner = f"{ref.name.model} at --quant {ref.name.quant or '(unset)'}: "
             manifest = Manifest.read(store, ref.artifact)
         except NotFound:
             continue  # deleted by hand
         except Damaged as error:
-            report(error)
+            report(Damaged(f"{owner}{error}"))
             continue
         found[ref.name.model, ref.name.revision or "", ref.artifact] = {
             "model": ref.name.model,

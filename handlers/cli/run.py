@@ -31,12 +31,12 @@ def run(arguments: Namespace) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     system = [] if arguments.system is None else [_message("system", arguments.system)]
-    if arguments.prompt is None and sys.stdin.isatty():
+    if arguments.prompt is None and sys.stdin and sys.stdin.isatty():
         if arguments.json or arguments.raw:
             raise InvalidRequest("--json and --raw answer one prompt; give PROMPT, or pipe it in")
         return _chat(load(arguments), system, options)
 
-    text = _piped_text() if arguments.prompt is None else arguments.prompt
+    text = _piped_text() if arguments.prompt is None and sys.stdin else arguments.prompt or ""
     if not (text if arguments.raw else text.strip()):
         raise InvalidRequest("the prompt is empty; give PROMPT, or pipe it in")
     started = time.perf_counter()
@@ -62,9 +62,11 @@ def _chat(model: Model, system: list[dict[str, str]], options: Options) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401 (gives `input` editing and history)
 
-    print("Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D leaves.", file=sys.stderr)
+    print(
+        "Ctrl-C stops an answer, /clear starts afresh, and /exit or Ctrl-D leaves.", file=sys.stderr
+    )
     history = system
-    while (line := _next_line()) is not None:
+    while (line := _next_line()) is not None and line.strip() != "/exit":
         if line.strip() == "/clear":
             history = system
         elif line.strip():
@@ -73,6 +75,8 @@ def _chat(model: Model, system: list[dict[str, str]], options: Options) -> None:
                 stream = model.stream(asked, **options)
                 with suppress(KeyboardInterrupt):
                     _print(stream)
+                if stream.completion.usage["total_tokens"] == model.context:
+                    print("(the context is full; /clear starts afresh)", file=sys.stderr)
                 history = [*asked, _message("assistant", stream.completion.text)]
             except InvalidRequest as error:
                 report(InvalidRequest(f"{error} (/clear forgets the chat so far)"))

@@ -42,9 +42,8 @@ def pack(layout: Layout, planes: Planes) -> NDArray[np.uint8]:
     # Each plane is a stripe through these pieces: the blocks, or else the whole panel.
     pieces = panels.reshape(-1, matrix.block_step) if _has_inline_scales(layout) else panels
     start = 0
-    for name, (dtype, _) in layout.scale_planes(columns).items():
-        plane = getattr(planes, name).astype(dtype, casting="safe", copy=False)
-        stripe = _interleaved(plane).reshape(len(pieces), -1)
+    for name in layout.scale_planes(columns):
+        stripe = _interleaved(getattr(planes, name)).reshape(len(pieces), -1)
         pieces[:, start : start + stripe.shape[1]] = stripe
         start += stripe.shape[1]
     _native.pack(np.ascontiguousarray(planes.codes).data, matrix, panels.data)

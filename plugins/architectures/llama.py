@@ -14,14 +14,16 @@ class Llama(Architecture):
     def __init__(self, config: Mapping[str, Any]) -> None:
         if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
             raise ValueError(f"hidden_act is {activation!r}, and only silu is supported")
-        self.vocabulary = config["vocab_size"]
-        self.width = config["hidden_size"]
-        self.mlp_width = config["intermediate_size"]
-        self.layers = config["num_hidden_layers"]
-        self.heads = config["num_attention_heads"]
-        self.kv_heads = config.get("num_key_value_heads") or self.heads
-        self.head_size = config.get("head_dim") or self.width // self.heads
+        self.vocabulary = _size(config, "vocab_size")
+        self.width = _size(config, "hidden_size")
+        self.mlp_width = _size(config, "intermediate_size")
+        self.layers = _size(config, "num_hidden_layers")
+        self.heads = _size(config, "num_attention_heads")
+        self.kv_heads = _size(config, "num_key_value_heads", self.heads)
+        self.head_size = _size(config, "head_dim", self.width // self.heads)
         self.epsilon = config.get("rms_norm_eps", 1e-6)
+        if not isinstance(self.epsilon, int | float) or not 0 <= self.epsilon < 1:
+            raise ValueError(f"rms_norm_eps is {self.epsilon!r}, and must be a small number")
         self.qkv_bias = self.output_bias = bool(config.get("attention_bias"))
         self.mlp_bias = bool(config.get("mlp_bias"))
         self.rotary, self.context_length = rotary_from_config(config, self.head_size)
@@ -54,3 +56,10 @@ class Llama(Architecture):
 
     def window(self, layer: int) -> int | None:
         return None
+
+
+def _size(config: Mapping[str, Any], key: str, default: int | None = None) -> int:
+    size = config[key] if default is None else config.get(key) or default
+    if not isinstance(size, int) or size < 1:
+        raise ValueError(f"{key} is {size!r}, and must be a positive whole number")
+    return size

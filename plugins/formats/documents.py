@@ -43,8 +43,11 @@ def read_text(snapshot: Snapshot, name: str) -> str:
 
 def parse_object(text: str, name: str) -> dict[str, Any]:
     try:
-        return dict(json.loads(text).items())
-    except (ValueError, AttributeError, RecursionError) as error:
+        content = json.loads(text)
+        if not isinstance(content, dict):
+            raise ValueError("it does not start with a brace")
+        return content
+    except (ValueError, RecursionError) as error:
         raise QuickthawError(
             f"{name} is not a valid JSON object ({error}); repair it or download it again"
         ) from error

@@ -66,7 +66,11 @@ class Commit(Snapshot):
         except Exception as error:  # the HTTP library's own errors differ between releases
             raise QuickthawError(self._diagnosis(error)) from error
 
-    def _diagnosis(self, error: Exception) -> str:
+    def _diagnosis(self, error: BaseException) -> str:
+        if isinstance(error, errors.LocalEntryNotFoundError):
+            if constants.HF_HUB_OFFLINE:
+                return f"{self.name} is not in the Hub's local cache; unset HF_HUB_OFFLINE"
+            error = error.__cause__ or error  # why the Hub failed
         if isinstance(error, errors.GatedRepoError):
             return (
                 f"{self.name} is gated; accept its terms at https://huggingface.co/{self.name}, "
@@ -81,8 +85,8 @@ class Commit(Snapshot):
             )
         if isinstance(error, errors.HfHubHTTPError):
             return (
-                f"the Hub answers {error.response.status_code} for {self.name}; "
-                "check the name and HF_TOKEN, or try again later"
+                f"{self.name} is no local path, and the Hub answers {error.response.status_code}; "
+                "check the name, --revision and HF_TOKEN, or try again later"
             )
         if getattr(error, "errno", None) == errno.ENOSPC or "No space left" in str(error):
             return (

@@ -21,6 +21,8 @@ class FolderStore(Store):
             parts = urlsplit(url)
             url = unquote(parts.netloc.removeprefix("localhost") + parts.path)
         self._root = Path(url).expanduser().absolute()
+        if self._root.is_file():
+            raise QuickthawError(f"the store {self._root} is a file; name a folder")
 
     def read(self, key: str, start: int = 0, stop: int | None = None) -> bytes:
         try:

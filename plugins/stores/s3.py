@@ -83,10 +83,13 @@ class S3Store(Store):
                 f"no AWS credentials for {self.url}; set AWS_ACCESS_KEY_ID and "
                 "AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
             ) from error
+        except exceptions.ProfileNotFound as error:
+            raise QuickthawError(f"{error}; correct AWS_PROFILE") from error
+        except exceptions.ParamValidationError as error:
+            raise QuickthawError(f"{self._bucket!r} cannot name a bucket; correct it") from error
         except (exceptions.BotoCoreError, ValueError) as error:
             raise QuickthawError(
-                f"cannot reach {self.url}: {error}; check the bucket's name, the network and "
-                "AWS_ENDPOINT_URL"
+                f"cannot reach {self.url}: {error}; check the network and AWS_ENDPOINT_URL"
             ) from error
 
     def _refusal(self, code: str, permission: str, key: str) -> QuickthawError:
@@ -94,7 +97,7 @@ class S3Store(Store):
             return NotFound(f"{self.url} has no {key}")
         if code == "NoSuchBucket":
             return QuickthawError(
-                f"the bucket {self._bucket} does not exist; create it, or correct --store"
+                f"the bucket {self._bucket} does not exist; create it, or correct the store's URL"
             )
         if code in _BAD_CREDENTIALS:
             return QuickthawError(f"{self.url} rejects the AWS credentials ({code}); renew them")

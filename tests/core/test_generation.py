@@ -145,6 +145,12 @@ def test_sampling_defaults_come_from_the_model(config, options, expected):
     assert settle(options, config).sampling == expected
 
 
+def test_a_wrong_default_is_named_unless_it_is_overridden():
+    with pytest.raises(QuickthawError, match=r"top_p in generation_config.json"):
+        settle({}, {"top_p": 5})
+    assert settle({"top_p": 0.5}, {"top_p": 5}).sampling["top_p"] == 0.5
+
+
 @pytest.mark.parametrize(
     ("prompt", "options", "message"),
     [
@@ -154,6 +160,7 @@ def test_sampling_defaults_come_from_the_model(config, options, expected):
         ([-1], {}, "outside the model's vocabulary"),
         ([1.5], {}, "a prompt must be"),
         (None, {}, "a prompt must be"),
+        (b"Hi", {}, "a prompt must be"),
         ("\udcff", {}, "Unicode"),
         ([5] * 128, {}, "128 tokens, and the context of 128"),
         ("x" * 10**7, {}, "10,000,000 characters"),

@@ -68,6 +68,24 @@ def test_a_new_encoding_needs_no_kernel(plugin, qwen2, tmp_path):
     assert error(quickthaw.load(tmp_path / "out").logits(HELLO), cpu) == 0
 
 
+def test_the_documented_encoding_works(plugin, qwen2):
+    example, page = {}, (ROOT / "docs/plugins.md").read_text()
+    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[1], example)
+    plugin(Offers(int8=example["Int8"]))
+    ours, exact = (quickthaw.load(qwen2, quant=q).logits(HELLO) for q in ("int8", "none"))
+    assert error(ours, exact) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("layout", "message"),
+    [(Layout(6, 64), "scales must be float16"), (Layout(4, 64, dtype="float32"), "of 4 bits")],
+)
+def test_an_encoding_that_breaks_its_layout_is_stopped(plugin, qwen2, layout, message):
+    plugin(Offers(wrong=type("Wrong", (Curved,), {"layout": layout})))
+    with pytest.raises(QuickthawError, match=message):
+        quickthaw.load(qwen2, quant="wrong")
+
+
 def test_a_broken_plugin_is_named_and_harms_only_its_users(plugin, qwen2):
     plugin(Offers(broken="no_such_module:THING"))
     assert quickthaw.load(qwen2).cache == "miss"

@@ -38,6 +38,11 @@ def test_a_prompt_is_the_same_however_it_arrives(qwen2):
         assert (other["usage"], other["token_ids"]) == (expected["usage"], expected["token_ids"])
 
 
+def test_with_the_model_in_the_environment_a_sentence_is_the_prompt(qwen2):
+    expected = answer(qwen2, "Hi there")["usage"]
+    assert answer("Hi there", QUICKTHAW_MODEL=str(qwen2))["usage"] == expected
+
+
 def test_flags_reach_the_model(qwen2):
     model, sampling = quickthaw.load(qwen2), {"temperature": 2, "top_k": 50, "seed": 3}
     flags = ("--temperature", 2, "--top-k", 50, "--seed", 3)
@@ -88,8 +93,10 @@ class Terminal:
 def test_a_chat_remembers_and_ctrl_c_stops_only_the_answer():
     folder = models.download(models.MEDIUM)
     ours, theirs = pty.openpty()
-    streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
-    with subprocess.Popen([*COMMAND, "run", folder, "--context", "1024"], **streams) as chat:
+    options = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    # A shell's background job, which these tests may be, hands down SIGINT as ignored.
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen([*COMMAND, "run", folder, "--context", "1024"], **options) as chat:
         try:
             terminal = Terminal(ours)
             terminal.until("> ")
@@ -165,6 +172,8 @@ def test_a_bad_checkpoint_gets_one_line_and_publishes_nothing(checkpoint, cache,
         (["Hi", "--backend", "tpu"], "cpu, torch, triton"),
         (["Hi", "--store", "ftp://x"], "unknown store 'ftp'"),
         (["Hi", "--store", "file://[x"], "QUICKTHAW_DEBUG=1"),
+        (["Hi", "--store", "s3:/bucket"], "start it with s3://"),
+        (["Hi", "there"], "needs quotes"),
         (["Hi", "--nonsense"], "--nonsense"),
         (["word " * 200], "context of 512 tokens"),
         (["Hi", "--context", "8"], "context of 8 tokens"),

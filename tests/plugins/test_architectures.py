@@ -107,6 +107,8 @@ def test_cached_decoding_gives_transformers_tokens(qwen2):
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"hidden_size": ...}, "hidden_size"),
+        ({"hidden_size": "256"}, "hidden_size"),
+        ({"rms_norm_eps": None}, "rms_norm_eps"),
         ({"num_key_value_heads": 3}, "multiple"),
         ({"num_hidden_layers": 10**9, "layer_types": None}, "layers"),
         ({"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
