@@ -1,7 +1,9 @@
 """What this process may use: cores, memory and a folder to cache in."""
 
+import ctypes
 import math
 import os
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +11,7 @@ from typing import NamedTuple
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
+_M_ARENA_MAX = -8
 _LAMBDA_MEMORY = "AWS_LAMBDA_FUNCTION_MEMORY_SIZE"
 
 
@@ -47,6 +50,15 @@ def memory() -> Memory:
     if os.environ.get(_LAMBDA_MEMORY, "").isdecimal():
         limits.append(Memory(int(os.environ[_LAMBDA_MEMORY]) << 20, "this Lambda function"))
     return min(limits)
+
+
+def share_one_heap() -> None:
+    """For a handler, which owns its process, to call before any thread starts.
+
+    glibc gives each thread a heap and keeps what it has freed there: 45 MB after a restore.
+    """
+    if sys.platform == "linux" and (tune := getattr(ctypes.CDLL(None), "mallopt", None)):
+        tune(_M_ARENA_MAX, 1)
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

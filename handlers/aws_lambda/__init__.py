@@ -29,6 +29,7 @@ def _model() -> quickthaw.Model:
         raise QuickthawError("QUICKTHAW_MODEL is not set; set it to the model to serve")
     if "AWS_LAMBDA_FUNCTION_NAME" in os.environ:  # a build's downloads need a writable folder
         os.environ.setdefault("HF_HOME", str(machine.cache_folder() / "huggingface"))
+    machine.share_one_heap()
     try:
         return quickthaw.load(name)
     except QuickthawError as error:

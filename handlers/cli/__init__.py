@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from quickthaw import machine
 from quickthaw.errors import QuickthawError, printable
 
 from .arguments import parse
@@ -15,6 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     gc.set_threshold(100_000)  # starting up makes many objects and no garbage
     arguments = parse(argv)
     _quieten_libraries()
+    machine.share_one_heap()
     module, function = arguments.command.split(":")
     try:
         getattr(import_module(f".{module}", __name__), function)(arguments)

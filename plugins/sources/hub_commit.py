@@ -19,9 +19,11 @@ class Commit(Snapshot):
         self._token = token
         self._fetched: dict[str, Path] = {}
         with self._explained():
-            # This fetches no file, and notes in the Hub's cache which commit the revision names.
+            # This also notes which commit the revision names, for a later build that is offline.
             folder = Path(
-                snapshot_download(name, revision=revision, token=token, allow_patterns=[])
+                snapshot_download(
+                    name, revision=revision, token=token, allow_patterns="config.json"
+                )
             )
             self._commit = folder.name
             if constants.HF_HUB_OFFLINE:  # the cache names each blob by its hash
