@@ -9,6 +9,7 @@ from typing import Any
 
 from quickthaw import Tensor, settings, weights
 from quickthaw.artifact import refs, restore
+from quickthaw.artifact.build import Build
 from quickthaw.artifact.manifest import Manifest, StoredTensor, is_key
 from quickthaw.artifact.origin import Origin
 from quickthaw.checkpoint import json_document
@@ -27,16 +28,20 @@ def inspect(arguments: Namespace) -> None:
 
 
 def _facts(arguments: Namespace) -> dict[str, Any]:
-    """Of the artifact if the store has one for a remote model, or else of the checkpoint."""
+    """Of the artifact if the store has it, or else of the checkpoint."""
     quant = settings.quant(arguments.quant)
     if is_key(arguments.model):
         store = settings.store(arguments.store)
         return _artifact_facts(store, Manifest.read(store, arguments.model))
     origin = Origin.parse(arguments.model, arguments.revision, arguments.token)
-    if quant or not origin.source.is_at_hand(origin.name):
+    if not origin.source.is_at_hand(origin.name):
         store = settings.store(arguments.store)
         if ref := refs.read(store, refs.Name(origin.name, origin.revision, quant)):
             return _artifact_facts(store, Manifest.read(store, ref.artifact))
+    elif quant:  # by content, as in loading: a ref may name what the checkpoint used to be
+        store = settings.store(arguments.store)
+        if manifest := Build(origin, quant).find(store):
+            return _artifact_facts(store, manifest)
     snapshot, _, checkpoint = origin.open()
     _, tensors = weights.account(checkpoint.documents, checkpoint.tensors())
     size = sum(snapshot.files[file] for file in checkpoint.weight_files)

@@ -69,6 +69,17 @@ def test_build_ls_inspect_and_bench(qwen2):
     assert min(speeds["prefill"], speeds["decode"]) > 0
 
 
+def test_inspect_does_not_describe_the_artifact_of_an_overwritten_checkpoint(checkpoint):
+    def artifact():
+        facts = json.loads(cli("inspect", checkpoint, "--quant", "q4_0", "--json").stdout)
+        return facts.get("artifact")
+
+    key = quickthaw.load(checkpoint, quant="q4_0").artifact
+    assert artifact() == key
+    models.edit_tensors(checkpoint, lambda tensors: tensors["model.norm.weight"].add_(1))
+    assert artifact() is None
+
+
 def test_plugins_lists_the_built_ins():
     listed = {(row["kind"], row["name"]) for row in json.loads(cli("plugins", "--json").stdout)}
     assert {("architecture", "qwen2"), ("store", "s3"), ("format", "uqff")} <= listed
