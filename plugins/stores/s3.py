@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from io import BytesIO
 from pathlib import Path
+from typing import BinaryIO, cast
 
 import boto3
 from boto3.exceptions import S3UploadFailedError
@@ -44,10 +46,11 @@ class S3Store(Store):
         if start or stop is not None:
             request["Range"] = f"bytes={start}-{'' if stop is None else stop - 1}"
         with self._explained("s3:GetObject and s3:ListBucket", key):
-            for _ in range(_BODY_ATTEMPTS - 1):  # boto3 retries a request, but not its body
-                with suppress(*_BROKEN_BODY):
-                    return self._get(request)
-            return self._get(request)
+            for _ in range(_BODY_ATTEMPTS - 1):
+                body = self._open(request)
+                with suppress(*_BROKEN_BODY):  # boto3 retries a request, but not its body
+                    return body.read()
+            return self._open(request).read()
 
     def write(self, key: str, content: bytes | Path) -> None:
         with self._explained("s3:PutObject", key):
@@ -63,12 +66,12 @@ class S3Store(Store):
                 for item in page.get("Contents", ()):
                     yield item["Key"].removeprefix(self._prefix)
 
-    def _get(self, request: dict[str, str]) -> bytes:
+    def _open(self, request: dict[str, str]) -> BinaryIO:
         try:
-            return bytes(self._client.get_object(**request)["Body"].read())
+            return cast(BinaryIO, self._client.get_object(**request)["Body"])
         except exceptions.ClientError as error:
             if _code(error) == "InvalidRange":
-                return b""
+                return BytesIO()
             raise
 
     @contextmanager
