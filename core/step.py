@@ -61,7 +61,8 @@ class Step:
             and (layers.start == 0 or embedded == count)
             and all(
                 span.past >= 0
-                and span.past < span.past + span.tokens <= min(len(span.pages), pages) * PAGE_TOKENS
+                and span.tokens > 0
+                and span.past + span.tokens <= min(len(span.pages), pages) * PAGE_TOKENS
                 and 0 <= min(span.pages) <= max(span.pages) < pages
                 for span in self.spans
             )

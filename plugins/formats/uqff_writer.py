@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from quickthaw import Tensor
+from quickthaw import Parts, Tensor
 
 from . import uqff_codes as codes
 from .container import file_entries
@@ -46,7 +46,7 @@ def write_artifact(
             if sum(array.nbytes for array in shard.values()) >= _SHARD_BYTES:
                 locations |= _save(folder / f"{stem}-{shards}.uqff", shard)
                 shard, shards = {}, shards + 1
-            shard |= _layer_entries(name, tensor)
+            shard |= _layer_entries(name, tensor, parts)
         else:
             # mistral.rs silently drops a bias that is not in a shard, beside its weight.
             beside_weight = name.endswith(".bias") and f"{name[:-4]}weight" in matrices
@@ -67,8 +67,7 @@ def _entry_name(tensor: str, part: str) -> str:
     return tensor if part == "weight" else f"{tensor}.parts.{part}"
 
 
-def _layer_entries(name: str, tensor: Tensor) -> Arrays:
-    parts = tensor.read(0, tensor.shape[0])
+def _layer_entries(name: str, tensor: Tensor, parts: Parts) -> Arrays:
     entries: Arrays = {f"{name}.shape": np.array(tensor.shape, np.uint32)}
     if tensor.encoding in codes.GGML_CODES:
         return entries | {

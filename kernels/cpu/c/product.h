@@ -190,7 +190,7 @@ static void integer_product(const Matrix *matrix, Panels panels, int first, int 
                             float *scratch) {
     int blocks = matrix->columns / BLOCK, factors = matrix->columns / matrix->span * PANEL;
     const Block *x = (const Block *)matrix->input + first * blocks;
-    if (tokens == 1 && matrix->block_step == matrix->group_step) {
+    if (tokens == 1 && matrix->block_step == matrix->group_step) { /* scales beside their codes */
         one_token_inline(matrix, panels, x, sums);
         return;
     }
