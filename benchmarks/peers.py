@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 
-def llama_cpp_model(path: str, threads: str, flash_attention: str, depth: int = 0):
+def llama_cpp_model(path: str, threads: str, flash_attention: str, depth: int = 0, **options):
     from llama_cpp import Llama
 
     return Llama(
@@ -20,6 +20,7 @@ def llama_cpp_model(path: str, threads: str, flash_attention: str, depth: int = 
         n_threads_batch=int(threads),
         flash_attn=flash_attention == "on",
         verbose=False,
+        **options,
     )
 
 
@@ -54,6 +55,24 @@ def quickthaw_speed(path: str, threads: str, depth: str) -> None:
     print(
         json.dumps({"prefill": int(depth) / seconds["prefill"], "decode": 64 / seconds["decode"]})
     )
+
+
+def llama_cpp_logits(path: str, ids: str, target: str) -> None:
+    import numpy as np
+
+    model = llama_cpp_model(path, str(os.cpu_count()), "off", logits_all=True)
+    model.eval(json.loads(ids))
+    np.save(target, model.scores[: model.n_tokens])
+
+
+def transformers_logits(folder: str, ids: str, target: str) -> None:
+    import numpy as np
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    with torch.inference_mode():
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+        np.save(target, model(torch.tensor([json.loads(ids)])).logits[0].numpy())
 
 
 def llama_cpp_answer(path: str, threads: str, flash_attention: str, prompt: str) -> None:

@@ -68,9 +68,9 @@ class Backend(ABC):
         """The back end to use. None makes `auto` pass this one over."""
         return self if setup.is_chosen or not self.obstacle() else None
 
-    def with_narrow_cache(self) -> "Backend":
+    def with_kv_type(self, name: str) -> "Backend":
         raise QuickthawError(
-            f"the {self.name} back end has no int8 KV cache; leave out --kv-cache, or use cpu"
+            f"the {self.name} back end chooses its KV cache's type; leave out --kv-type, or use cpu"
         )
 
     def memory(self) -> machine.Memory:
@@ -97,8 +97,8 @@ class Backend(ABC):
         spare -= further * state
         return Placement(self, spare // max(1, token), spare, state_slots=1 + further)
 
-    def bandwidth(self, threads: int) -> float | None:
-        """Measures the bytes a second at which it could read weights."""
+    def bandwidth(self, threads: int, spare: int) -> float | None:
+        """Measures the bytes a second at which it could read weights, in `spare` bytes."""
         return None
 
     def intake(self, graph: Graph, layouts: Mapping[str, Layout]) -> Intake | None:

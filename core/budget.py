@@ -57,5 +57,5 @@ def _for_custom_ops(graph: Graph) -> int:
         if op.library == "torch" and not find_spec("torch"):
             raise QuickthawError(f"the op {op.name} is written in torch; install quickthaw[torch]")
     floats = {each for op in ops for each in op.arguments if isinstance(each, nodes.Parameter)}
-    states = MOST_STATES * (nodes.state_bytes(graph) - nodes.recurrent_bytes(graph.nodes))
+    states = MOST_STATES * nodes.custom_state_bytes(graph)
     return states + sum(4 * math.prod(each.shape) for each in floats)

@@ -43,7 +43,7 @@ def load(
     kernels: str | None = None,
     threads: int | None = None,
     context: int | None = None,
-    kv_cache: str | None = None,
+    kv_type: str | None = None,
     revision: str | None = None,
     token: str | None = None,
     pin: str | None = None,
@@ -61,7 +61,7 @@ def load(
     Hub. With `pin`, a manifest's digest, only that artifact runs. `adapter` and `tokenizer` are
     folders or Hub ids, and `chat_template` and `topology` are files; all four go into the artifact.
     On a GPU, `devices` places the layers, and `kernels` pins compiled ones by their digest.
-    With `kv_cache="int8"`, a context takes about half the memory.
+    With `kv_type="int8"`, a context takes about half the memory.
     `use` names plugins' parts for the engine, as in `{"sampler": "mine"}`.
     All but `threads`, `revision` and `token` default to their `QUICKTHAW_` variables.
 
@@ -76,7 +76,7 @@ def load(
         kernels=kernels,
         threads=threads,
         context=context,
-        kv_cache=kv_cache,
+        kv_type=kv_type,
         revision=revision,
         token=token,
         pin=pin,
@@ -107,7 +107,7 @@ class Loader:
         kernels: str | None = None,
         threads: int | None = None,
         context: int | None = None,
-        kv_cache: str | None = None,
+        kv_type: str | None = None,
         revision: str | None = None,
         token: str | None = None,
         pin: str | None = None,
@@ -122,8 +122,8 @@ class Loader:
         self._backend, self._kit = settings.backend_name(backend), Kit.of(use)
         self._threads, self._context = settings.threads(threads), settings.context(context)
         setup = settings.setup(self.store, devices, kernels, amendments)
-        is_narrow = settings.has_narrow_cache(kv_cache)
-        self._set_up = cache(partial(settings.backend, self._backend, setup, is_narrow))
+        kv_type = settings.kv_type(kv_type)
+        self._set_up = cache(partial(settings.backend, self._backend, setup, kv_type))
         if digest := settings.pin(pin):
             pinned = cache(lambda: pins.find(self.store, digest, record=may_build))
             self.finder = Finder(digest, pinned)

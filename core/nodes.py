@@ -205,11 +205,14 @@ def recurrent_bytes(values: Iterable[Value]) -> int:
     return 4 * sum(node.state_floats for node in values if isinstance(node, Recurrent))
 
 
-def state_bytes(graph: Graph) -> int:
+def custom_state_bytes(graph: Graph) -> int:
     """Of one sequence."""
     states = (node.state for node in graph.nodes if isinstance(node, Custom))
-    custom = 4 * sum(math.prod(state) for state in states if state is not None)
-    return custom + recurrent_bytes(graph.nodes)
+    return 4 * sum(math.prod(state) for state in states if state is not None)
+
+
+def state_bytes(graph: Graph) -> int:
+    return custom_state_bytes(graph) + recurrent_bytes(graph.nodes)
 
 
 def caches(graph: Graph) -> list[KVCache]:

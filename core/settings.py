@@ -73,11 +73,11 @@ def context(given: int | None) -> int | None:
     return int(typed)
 
 
-def has_narrow_cache(given: str | None) -> bool:
-    kind = str(given or variable("KV_CACHE") or "auto").strip().lower()
-    if kind not in ("auto", "int8"):
-        raise InvalidRequest(f"there is no KV cache of the type {kind!r:.40}; use auto or int8")
-    return kind == "int8"
+def kv_type(given: str | None) -> str:
+    name = str(given or variable("KV_TYPE") or "auto").strip().lower()
+    if name not in (known := ("auto", "float16", "int8")):
+        raise InvalidRequest(f"unknown type of KV cache {name!r:.40}; use {', '.join(known)}")
+    return name
 
 
 def backend_name(given: str | None) -> str:
@@ -116,9 +116,9 @@ def _devices_of(topology: str | None) -> str:
     return str(rules.devices())
 
 
-def backend(name: str, setup: Setup, has_narrow_cache: bool = False) -> "Backend":
+def backend(name: str, setup: Setup, kv_type: str = "auto") -> "Backend":
     chosen = _chosen_backend(name, setup)
-    return chosen.with_narrow_cache() if has_narrow_cache else chosen
+    return chosen if kv_type == "auto" else chosen.with_kv_type(kv_type)
 
 
 def _chosen_backend(name: str, setup: Setup) -> "Backend":

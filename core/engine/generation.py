@@ -55,7 +55,7 @@ class Engine:
     kit: Kit
     preprocessors: Sequence[Preprocessor]
     eyes: "Eyes | None"
-    token_bytes: int  # of weights, that decoding reads
+    token_bytes: Callable[[], int]  # of weights, that decoding reads
     bandwidth: Callable[[], float | None]
     own_embedder: "Embedder | None" = None  # such a model does nothing else
 

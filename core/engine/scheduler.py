@@ -254,6 +254,9 @@ class Scheduler:
     def _take(self, chunk: Chunk, rows: NDArray[Any]) -> None:
         """Of logits, or else of tokens that are drawn already."""
         job = chunk.job
+        if chunk.draft and not np.isfinite(rows).all():
+            job.drafter = None  # a guess that overflows spoils its neighbours, so try again without
+            return
         _check_finite(rows[: len(rows) - len(chunk.draft)])
         if job.table and chunk.stop - chunk.start > 1:
             self._pages.share(job.table, job.tokens[: chunk.stop], job.scope)
@@ -266,7 +269,6 @@ class Scheduler:
             for guess, logits in zip(chunk.draft, rows[1:], strict=True):
                 if job.has_ended or guess != job.tokens[-1]:
                     break
-                _check_finite(logits[None])
                 job.cached += 1
                 job.extend(job.sampler(logits))
         if not job.pending:

@@ -93,8 +93,8 @@ def assemble(
     preprocessors = [registry.preprocessors[name](prompter.tokenizer) for name in kit.preprocessor]
     engine = Engine(
         *(scheduler, prompter, graph.vocabulary, context, manifest.key, kit, preprocessors, eyes),
-        token_bytes=nodes.token_bytes(graph, image.sizes),
-        bandwidth=partial(backend.bandwidth, threads),
+        token_bytes=partial(nodes.token_bytes, graph, image.sizes),
+        bandwidth=partial(backend.bandwidth, threads, placement.spare),
     )
     if embeds:
         from ..engine.embedding import Embedder

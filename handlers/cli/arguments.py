@@ -300,6 +300,9 @@ def _add_context(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--context", type=int, metavar="N", help="default: what fits (QUICKTHAW_CONTEXT)"
     )
+    parser.add_argument(
+        "--kv-type", metavar="TYPE", help="the KV cache's: float16 or int8 (QUICKTHAW_KV_TYPE)"
+    )
 
 
 def _add_runtime(parser: argparse.ArgumentParser) -> None:
@@ -307,7 +310,6 @@ def _add_runtime(parser: argparse.ArgumentParser) -> None:
     _add_devices(parser)
     _add_threads(parser)
     _add_context(parser)
-    parser.add_argument("--kv-cache", metavar="TYPE", help="auto or int8 (QUICKTHAW_KV_CACHE)")
     _add_use(parser)
     parser.add_argument("--pin", metavar="DIGEST", help="run only this manifest (QUICKTHAW_PIN)")
     parser.add_argument(

@@ -26,11 +26,12 @@ def bench(arguments: Namespace) -> None:
     rounds = [measure(model, prompt, decoded, seed) for seed in range(arguments.repeat)]
     prefill, decode = map(statistics.median, zip(*rounds, strict=True))
     bandwidth = engine_of(model).bandwidth()
-    share = bandwidth and decode * engine_of(model).token_bytes / bandwidth
+    share = bandwidth and decode * engine_of(model).token_bytes() / bandwidth
     if arguments.json:
-        speeds = {"prefill": prefill, "decode": decode, "bandwidth": bandwidth, "share": share}
+        speeds = {"prefill": prefill, "decode": decode}
+        memory = {"bandwidth": bandwidth, "bandwidth_share": share}
         sizes = {"prefill_tokens": prompt, "decode_tokens": decoded}
-        print(json.dumps({**speeds, **sizes, "artifact": model.artifact}))
+        print(json.dumps({**speeds, **memory, **sizes, "artifact": model.artifact}))
         return
     print(f"prefill {prefill:9,.1f} tokens/s  ({prompt} tokens at once)")
     print(f"decode  {decode:9,.1f} tokens/s  ({decoded} tokens, one at a time)")

@@ -50,6 +50,7 @@ class _Report:
         self.notes: list[str] = []
         self._backend = settings.backend_name(arguments.backend)
         self._context = settings.context(arguments.context)
+        self._kv_type = settings.kv_type(arguments.kv_type)
         quant, store = settings.quant(arguments.quant), settings.store(arguments.store)
         self._setup = settings.setup(store, arguments.devices, arguments.kernels, vars(arguments))
         if is_key(arguments.model):
@@ -137,7 +138,8 @@ class _Report:
     ) -> None:
         self.facts["quant"] = quant
         with self._noting_problem():
-            backend, size = settings.backend(self._backend, self._setup), weight_bytes(graph, plan)
+            backend = settings.backend(self._backend, self._setup, self._kv_type)
+            size = weight_bytes(graph, plan)
             tokens = self._context or min(self.facts["context"], _QUOTED_CONTEXT)
             items = sum(2 * cache.width for cache in nodes.caches(graph))
             shares = {"weights": size, "cache": round(tokens * items * backend.kv_item_bytes)}

@@ -30,7 +30,7 @@ def load(arguments: Namespace) -> Model:
 
 def load_options(arguments: Namespace) -> dict[str, Any]:
     names = ["quant", "store", "backend", "threads", "context", "revision", "token", "pin", "build"]
-    names += ["devices", "kernels", "kv_cache"]
+    names += ["devices", "kernels", "kv_type"]
     options = {name: getattr(arguments, name) for name in (*names, *defaults.AMENDMENTS)}
     return options | {"use": kit.parse(",".join(arguments.use or ()))}
 

@@ -16,16 +16,12 @@ from quickthaw.tower import Tower
 INSTRUCTION_SETS = ("avx512", "avx2", "neon", "portable")  # best first
 
 
-class CpuBackend(Backend):
-    name = "cpu"
-    packing = "panels1"  # the same for every instruction set
+class PanelBackend(Backend):
+    """Reads weights that are packed in panels, so all such back ends share one image."""
+
+    packing = "panels1"
     overhead = 110 << 20
     kv_item_bytes: float = 2
-    has_narrow_cache = False
-
-    def with_narrow_cache(self) -> Backend:
-        """Not for the GPU's back end, which extends this one."""
-        return NarrowCache() if self.name == "cpu" else super().with_narrow_cache()
 
     def obstacle(self) -> str | None:
         try:
@@ -47,23 +43,31 @@ class CpuBackend(Backend):
 
         return packing.pack(layout, planes)
 
+
+class CpuBackend(PanelBackend):
+    name = "cpu"
+
+    def __init__(self, kv_type: str = "float16") -> None:
+        self._is_int8 = kv_type == "int8"
+        if self._is_int8:
+            self.kv_item_bytes = 1 + 4 / 32  # with a scale for each head, which is seldom smaller
+
+    def with_kv_type(self, name: str) -> Backend:
+        return CpuBackend(name)
+
     def start(
         self, graph: Graph, weights: Mapping[str, Packed], pages: int, threads: int
     ) -> Runner:
         from .runner import CpuRunner
+        from .sequences import Pages
 
-        is_narrow = self.has_narrow_cache and not isinstance(graph, Tower)  # whose cache is brief
-        return CpuRunner(graph, weights, pages, threads, instruction_set(), is_narrow)
+        is_int8 = self._is_int8 and not isinstance(graph, Tower)  # whose cache is brief
+        return CpuRunner(graph, weights, Pages(graph, pages, is_int8), threads, instruction_set())
 
-    def bandwidth(self, threads: int) -> float:
+    def bandwidth(self, threads: int, spare: int) -> float | None:
         from .bandwidth import measure
 
-        return measure(instruction_set(), threads)
-
-
-class NarrowCache(CpuBackend):
-    kv_item_bytes = 1 + 4 / 32  # with a scale for each head, which is seldom smaller
-    has_narrow_cache = True
+        return measure(instruction_set(), threads, spare)
 
 
 def instruction_set() -> str:

@@ -65,7 +65,7 @@ class Matrix(Structure):
         *_fields(c_void_p, "data table bias input output"),
         *_fields(c_int32, "rows columns bits float_type group supergroup zero offset_kind span"),
         *_fields(c_int32, "panel_bytes offsets_at super_scales_at super_offsets_at codes_at"),
-        *_fields(c_int32, "group_step offset_step block_step gap is_inline"),
+        *_fields(c_int32, "group_step offset_step block_step gap is_inline is_e4m3"),
     )
 
 
@@ -89,7 +89,7 @@ class Op(Structure):
         *_fields(c_int64, "page_bytes head_bytes slot_items"),
         *_fields(c_int32, "kind width matrix_count activation span center"),
         *_fields(c_int32, "other_width start run period chosen normalizes"),
-        *_fields(c_int32, "head_size frequencies kv_heads causal window is_narrow"),
+        *_fields(c_int32, "head_size frequencies kv_heads causal window is_int8"),
         *_fields(c_float, "parameter shift"),
     )
 

@@ -62,6 +62,7 @@ def _geometry(layout: Layout, columns: int) -> Matrix:
         zero=layout.zero,
         offset_kind=OffsetKind.ZEROS if layout.zeros else OffsetKind(layout.offsets),
         is_inline=_has_inline_scales(layout),
+        is_e4m3=len(layout.table) == 256 and _is_e4m3(layout.table),
     )
     if layout.dense:
         matrix.panel_bytes = PANEL * columns * FLOAT_BYTES[layout.dtype]
@@ -97,6 +98,12 @@ def _has_inline_scales(layout: Layout) -> bool:
         return False
     zero = layout.zero if layout.offsets else 1 << (layout.bits - 1)
     return layout == Layout(layout.bits, BLOCK, zero=zero, offsets=layout.offsets)
+
+
+def _is_e4m3(table: tuple[float, ...]) -> bool:
+    sizes = (np.arange(128, dtype=np.uint16) << 7).view(np.float16) * 256.0
+    sizes[-1] = np.nan
+    return np.array_equal(table, [*sizes, *-sizes], equal_nan=True)
 
 
 def _interleaved(plane: NDArray[Any]) -> NDArray[np.uint8]:

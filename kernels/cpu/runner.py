@@ -7,13 +7,13 @@ import numpy as np
 
 from quickthaw.graph import Graph, Value, Weight
 from quickthaw.layout import Floats
-from quickthaw.nodes import KVCache
+from quickthaw.nodes import KVCache, caches
 from quickthaw.step import PAGE_TOKENS, STEP_TOKENS, Packed, Span, Step
 from quickthaw.tower import Tower
 
 from ..custom import CustomOps
 from . import _native
-from .abi import LINE, PANEL, QUERY_TILE, TOKEN_FIELDS, Batch, round_up
+from .abi import LINE, PANEL, QUERY_TILE, TOKEN_FIELDS, VALUE_ALIGNMENT, Batch, round_up
 from .memory import Buffer, Rows
 from .program import Program, Tail
 from .sequences import Pages
@@ -24,20 +24,20 @@ class CpuRunner:
         self,
         graph: Graph,
         weights: Mapping[str, Packed],
-        pages: int,
+        pages: Pages,
         threads: int,
         instruction_set: str,
-        has_narrow_cache: bool,
     ) -> None:
         self._graph = graph
-        self._pages = pages
-        self._program = Program(graph, weights, Pages(graph, pages, has_narrow_cache))
+        self._pages = pages.count
+        self._program = Program(graph, weights, pages)
         self._weights = weights
         self._custom = CustomOps()
         self._engine = _native.start(instruction_set, threads)
         widest = max(weight.shape[-1] for weight in graph.weights.values() if weight.shape[1:])
-        # For a panel as floats with its scales and offsets, or for a tile's attention weights.
-        scratch_floats = max(3 * PANEL * widest, QUERY_TILE * pages * PAGE_TOKENS)
+        head = round_up(max((e.head_size for e in caches(graph)), default=0), VALUE_ALIGNMENT)
+        # For a panel as floats with its scales and offsets, or for attention's sums and weights.
+        scratch_floats = max(3 * PANEL * widest, QUERY_TILE * (head + pages.count * PAGE_TOKENS))
         self._scratch_bytes = round_up(4 * scratch_floats, LINE)
         self._scratch = Buffer(threads * self._scratch_bytes)
 

@@ -15,17 +15,18 @@ from .memory import Buffer
 class Pages:
     """A page has every layer's share of its tokens, so a short sequence touches little memory.
 
-    Its items are float16 or, if it `is_narrow`, int8 with a scale for each token of each head.
+    Its items are float16 or, if it `is_int8`, int8 with a scale for each token of each head.
     """
 
-    def __init__(self, graph: Graph, pages: int, is_narrow: bool) -> None:
-        self._is_narrow = is_narrow
+    def __init__(self, graph: Graph, count: int, is_int8: bool) -> None:
+        self.count = count
+        self._is_int8 = is_int8
         self._starts: dict[Value, int] = {}
         self._bytes = 0
         for cache in nodes.caches(graph):
             self._starts[cache] = start = 0 if isinstance(graph, Tower) else self._bytes
             self._bytes = max(self._bytes, start + cache.heads * self._head(cache).itemsize)
-        self._memory = Buffer(pages * self._bytes)
+        self._memory = Buffer(count * self._bytes)
 
     def fields(self, cache: nodes.KVCache) -> dict[str, int]:
         """Of an op that uses it."""
@@ -35,7 +36,7 @@ class Pages:
             "head_bytes": self._head(cache).itemsize,
             "head_size": cache.head_size,
             "kv_heads": cache.heads,
-            "is_narrow": self._is_narrow,
+            "is_int8": self._is_int8,
         }
 
     def remembered(self, cache: nodes.KVCache, span: Span) -> tuple[Floats, Floats]:
@@ -44,18 +45,18 @@ class Pages:
         pages = self._memory.bytes.reshape(-1, self._bytes)
         heads = pages[list(span.pages), start : start + cache.heads * head.itemsize].view(head)
         both = np.stack([heads["keys"].mT, heads["values"][..., :size]], 2, dtype=np.float32)
-        if self._is_narrow:
+        if self._is_int8:
             both *= heads["scales"][..., None]
         rows = both.transpose(2, 0, 3, 1, 4).reshape(2, -1, cache.heads, size)
         return rows[0, : span.past + span.tokens], rows[1, : span.past + span.tokens]
 
     def _head(self, cache: nodes.KVCache) -> np.dtype[np.void]:
-        item, size = "i1" if self._is_narrow else "f2", cache.head_size
+        item, size = "i1" if self._is_int8 else "f2", cache.head_size
         return np.dtype(
             [
                 ("keys", item, (size, PAGE_TOKENS)),
                 ("values", item, (PAGE_TOKENS, round_up(size, VALUE_ALIGNMENT))),
-                ("scales", "f4", (2 * self._is_narrow, PAGE_TOKENS)),
+                ("scales", "f4", (2 * self._is_int8, PAGE_TOKENS)),
             ]
         )
 

@@ -13,10 +13,10 @@ from quickthaw.graph import Graph
 from quickthaw.settings import Setup
 from quickthaw.step import Packed, Runner
 
-from ..cpu import CpuBackend
+from ..cpu import PanelBackend
 
 
-class TritonBackend(CpuBackend):
+class TritonBackend(PanelBackend):
     name = "triton"
 
     def set_up(self, setup: Setup) -> Backend | None:

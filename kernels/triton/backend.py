@@ -29,7 +29,7 @@ _TOWER_PATCHES = 1 << 15  # that a tower's cache has room for
 
 
 @dataclass(eq=False)
-class OnDevices(cpu.CpuBackend):
+class OnDevices(cpu.PanelBackend):
     name = "triton"
 
     devices: Mapping[str, Device]
@@ -84,7 +84,7 @@ class OnDevices(cpu.CpuBackend):
         for part in parts:
             runner: Runner
             if part.device == CPU:
-                runner = super().start(graph, weights, pages, threads)
+                runner = cpu.BACKEND.start(graph, weights, pages, threads)
             else:
                 resident = self._resident(graph, layouts, part)
                 runner = TritonRunner(

@@ -70,6 +70,26 @@ def test_an_answer_ends_within_a_draft(folder, monkeypatch):
     assert stopped.token_ids == ids[: ids.index(ids[5]) + 1]
 
 
+def test_a_stop_string_ends_an_answer_within_a_draft(folder):
+    assert loaded(folder).complete(PROMPT, regex="abcd#efghijklmnop", stop="#").text == "abcd"
+
+
+def test_a_guess_that_overflows_costs_only_time(folder, monkeypatch):
+    plain = loaded(folder).complete(PROMPT, max_tokens=8, ignore_eos=True, speculate=False)
+    run, spoilt = CpuRunner.run, []
+
+    def overflowing(runner, step):
+        if len(step.rows) == 1:
+            return run(runner, step)
+        spoilt.append(step)
+        return run(runner, step) * float("nan")
+
+    monkeypatch.setattr(CpuRunner, "run", overflowing)
+    monkeypatch.setattr(drafts.Lookup, "__call__", lambda *_: [1, 2])
+    answer = loaded(folder).complete(PROMPT, max_tokens=8, ignore_eos=True)
+    assert (answer.token_ids, len(spoilt)) == (plain.token_ids, 1)
+
+
 def test_several_answers_in_a_cache_that_is_full(folder, monkeypatch):
     monkeypatch.setattr("quickthaw.budget._CACHED_CONTEXTS", 1)
     options, prompts = {"max_tokens": 50, "ignore_eos": True}, [PROMPT[n:] for n in range(3)]

@@ -66,7 +66,7 @@ def test_build_ls_inspect_and_bench(qwen2):
     assert "qwen2" in cli("inspect", qwen2).stdout
 
     speeds = json.loads(cli("bench", key, "--json", "--repeat", 1).stdout)
-    assert min(speeds[each] for each in ("prefill", "decode", "bandwidth", "share")) > 0
+    assert min(speeds[each] for each in ("prefill", "decode", "bandwidth", "bandwidth_share")) > 0
 
 
 def test_inspect_does_not_describe_the_artifact_of_an_overwritten_checkpoint(checkpoint):

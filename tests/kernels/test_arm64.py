@@ -1,65 +1,83 @@
-"""The arm64 kernels, compiled by gcc and run by an arm64 Python under qemu, against ours."""
+"""The arm64 kernels, run by an arm64 Python under qemu, against ours."""
 
+import json
 import os
 import shutil
 import subprocess
 import sys
 import sysconfig
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import quickthaw
+from quickthaw.handlers.sdk import tiny
 from quickthaw.infra import extensions, tools
-from support import ROOT, error, kernel_results
+from support import HELLO, ROOT, cli, error, kernel_results
 
 pytestmark = pytest.mark.long
 
 COMPILER, EMULATOR, LIBC = "aarch64-linux-gnu-gcc", "qemu-aarch64", "/usr/aarch64-linux-gnu"
+_INVOKE = """
+import json, sys
+from quickthaw.handlers.aws_lambda import handler
+print(json.dumps(handler(json.loads(sys.argv[1]), None)))
+"""
 
 
-@pytest.fixture(scope="module")
-def python(tmp_path_factory):
-    """Its `site` folder has quickthaw, and numpy. Packages in pure Python come from ours."""
+def install_python(prefix, version):
     for tool in (each for each in (COMPILER, EMULATOR, "micromamba") if not shutil.which(each)):
         pytest.skip(f"{tool} is not on PATH")
-    root, version = tmp_path_factory.mktemp("arm64"), sysconfig.get_python_version()
     create = ["create", "--quiet", "--yes", "--platform", "linux-aarch64", "--no-pyc"]
-    wanted = ["--prefix", root / "python", "--channel", "conda-forge", f"python={version}"]
+    wanted = ["--prefix", prefix, "--channel", "conda-forge", f"python={version}"]
     subprocess.run(["micromamba", *create, *wanted], check=True)
-    wheels = ["--platform", "manylinux_2_28_aarch64", "--only-binary=:all:", "--no-compile"]
-    numpy = f"numpy=={np.__version__}"
-    subprocess.run([*tools.PIP, "install", *wheels, "--target", root / "site", numpy], check=True)
-    package = root / "site/quickthaw"
-    shutil.copytree(Path(quickthaw.__file__).parent, package, ignore=shutil.ignore_patterns("*.so"))
-    subprocess.run(
-        [
-            *(
-                COMPILER,
-                "-shared",
-                "-fPIC",
-                *extensions.FLAGS,
-                "-O1",
-                "-Wall",
-                "-Wextra",
-                "-Werror",
-            ),
-            *(f"-I{root}/python/include/python{version}", "-o", package / "kernels/cpu/_native.so"),
-            *(ROOT / "kernels/cpu/c").glob("*.c"),
-        ],
-        check=True,
-    )
-    return root
+    return prefix
 
 
-def test_neon_and_a_cpu_that_lacks_its_dot_product(python, tmp_path):
-    path = os.pathsep.join(map(str, [python / "site", ROOT / "tests", *filter(None, sys.path)]))
+def emulate(prefix, processor, path, *arguments, **variables):
+    command = [EMULATOR, "-L", LIBC, "-cpu", processor, prefix / "bin/python", "-P", *arguments]
+    variables["PYTHONPATH"] = os.pathsep.join(map(str, path))
+    return subprocess.check_output(command, env=variables, text=True)
+
+
+def assert_same_results(prefix, site, folder):
+    """Packages in pure Python that `site` lacks come from ours."""
+    path, saved = [site, ROOT / "tests", *filter(None, sys.path)], folder / "results.npz"
     expected = kernel_results.results()
     for processor, instruction_set in (("neoverse-n1", "neon"), ("cortex-a72", "portable")):
-        emulated = [EMULATOR, "-L", LIBC, "-cpu", processor, python / "python/bin/python", "-P"]
-        command = [*emulated, "-m", "support.kernel_results", saved := tmp_path / "results.npz"]
-        chosen = subprocess.check_output(command, env={"PYTHONPATH": path}, text=True)
+        chosen = emulate(prefix, processor, path, "-m", "support.kernel_results", saved)
         assert chosen.strip() == instruction_set
         for (name, ours), theirs in zip(expected.items(), np.load(saved).values(), strict=True):
             assert error(theirs, ours) < (1e-5 if name.startswith("product") else 2e-3), name
+
+
+def test_neon_and_a_cpu_that_lacks_its_dot_product(tmp_path):
+    version, site = sysconfig.get_python_version(), tmp_path / "site"
+    prefix = install_python(tmp_path / "python", version)
+    wheels = ["--platform", "manylinux_2_28_aarch64", "--only-binary=:all:", "--no-compile"]
+    numpy = f"numpy=={np.__version__}"
+    subprocess.run([*tools.PIP, "install", *wheels, "--target", site, numpy], check=True)
+    ours, package = Path(quickthaw.__file__).parent, site / "quickthaw"
+    shutil.copytree(ours, package, ignore=shutil.ignore_patterns("*.so"))
+    flags = ["-shared", "-fPIC", *extensions.FLAGS, "-O1", "-Wall", "-Wextra", "-Werror"]
+    flags += [f"-I{prefix}/include/python{version}", "-o", package / "kernels/cpu/_native.so"]
+    subprocess.run([COMPILER, *flags, *(ROOT / "kernels/cpu/c").glob("*.c")], check=True)
+    assert_same_results(prefix, site, tmp_path)
+
+
+@pytest.mark.slow
+def test_the_zip_builds_a_model_and_answers_as_we_do(tmp_path):
+    prefix, task = install_python(tmp_path / "python", "3.13"), tmp_path / "task"
+    cli("package", "acme/tiny", "--arch=arm64", "--python=3.13", "--out", tmp_path / "f.zip")
+    with zipfile.ZipFile(tmp_path / "f.zip") as archive:
+        archive.extractall(task)
+    assert_same_results(prefix, task, tmp_path)  # from zig's compiler, this time
+
+    model, options = tiny.checkpoint(tmp_path / "model"), {"max_tokens": 8, "temperature": 0}
+    event = json.dumps({"messages": HELLO, **options})
+    settings = {"QUICKTHAW_MODEL": str(model), "QUICKTHAW_CACHE": str(tmp_path / "cache")}
+    lines = emulate(prefix, "neoverse-n1", [task], "-c", _INVOKE, event, **settings).splitlines()
+    answer = json.loads(lines[-1])["choices"][0]["message"]["content"]
+    assert answer == quickthaw.load(model, backend="cpu").chat(HELLO, **options).text != ""

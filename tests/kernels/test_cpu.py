@@ -4,8 +4,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from quickthaw import QuickthawError
-from quickthaw.kernels.cpu import _native
+from quickthaw import QuickthawError, registry
+from quickthaw.kernels.cpu import _native, packing
 from support import error
 from support.graphs import LAYOUTS, EveryOp, OneProduct, start, step, whole
 from support.servers import wait_until
@@ -34,6 +34,31 @@ def test_a_product_is_exact_but_for_the_rounding_of_activations(instruction_set,
     seen = rounded_to_int8(x) if uses_integers(layout) else x
     products = runner.run(step(whole(TOKENS[:tokens]), embeddings=x)) - weights["matrix.bias"]
     assert error(products, seen @ weights["matrix.weight"].T) < 2e-5
+
+
+@each_layout
+def test_a_product_is_the_same_in_every_tile(instruction_set, layout):
+    runner, _ = start("cpu", OneProduct(rows=70, columns=256), layout)
+    x = np.random.default_rng(0).normal(size=(13, 256)).astype(np.float32)
+    *fewer, most = (runner.run(step(whole(TOKENS[:n]), embeddings=x[:n])) for n in range(1, 14))
+    for rows in fewer:
+        np.testing.assert_array_equal(rows, most[: len(rows)])
+
+
+def test_every_code_of_fp8(instruction_set):
+    layout = registry.quantizations["grouped-8-32-e4m3-f32"].layout
+    assert packing.describe(layout, 256, 32).is_e4m3
+
+    def a_code_for_each_row(planes):
+        codes = np.arange(len(planes.codes), dtype=np.uint8)[:, None].repeat(32, axis=1)
+        return planes._replace(codes=codes, scales=np.ones_like(planes.scales))
+
+    runner, weights = start("cpu", OneProduct(256, 32), layout, edit=a_code_for_each_row)
+    expected = np.float32(layout.table) + weights["matrix.bias"]
+    for tokens in (1, 2):
+        x = np.eye(tokens, 32, dtype=np.float32)
+        rows = runner.run(step(whole(TOKENS[:tokens]), embeddings=x))
+        np.testing.assert_array_equal(rows, [expected] * tokens)
 
 
 @each_layout
@@ -124,3 +149,9 @@ def test_a_forked_child_can_run():
     if (child := os.fork()) == 0:
         os._exit(int(not np.array_equal(runner.run(step(whole(TOKENS[:9]))), expected)))
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_bandwidth_is_measured_only_for_the_cpu_and_within_what_is_spare():
+    assert registry.backends["cpu"].bandwidth(2, spare=250 << 20) > 0
+    assert registry.backends["cpu"].bandwidth(2, spare=200 << 20) is None
+    assert registry.backends["triton"].bandwidth(2, spare=1 << 30) is None

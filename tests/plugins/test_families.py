@@ -4,7 +4,6 @@ import functools
 import json
 import shutil
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -17,24 +16,12 @@ from quickthaw.artifact.manifest import Manifest
 from quickthaw.artifact.origin import Origin
 from quickthaw.handlers.sdk.check_architecture import check
 from quickthaw.handlers.sdk.rig import Rig
-from support import cli, error, families, models
+from support import HELLO, cli, error, families, models
+from support.mistral_rs import mistralrs
 
 IDS = np.random.default_rng(0).integers(3, 259, 300).tolist()  # more than one chunk
 FEW = {"max_tokens": 8, "ignore_eos": True, "temperature": 0}
 each_family = pytest.mark.parametrize("family", families.FAMILIES)
-_PEER = """
-import json, sys
-from mistralrs import ChatCompletionRequest, ModelDType, Runner, Which
-
-kind, folder, quant, files = json.loads(sys.argv[1])
-runner = Runner(getattr(Which, kind)(folder, dtype=ModelDType.F32, **files), in_situ_quant=quant)
-request = ChatCompletionRequest(
-    [{"role": "user", "content": "Hi"}], "default", max_tokens=8, temperature=0, logprobs=True,
-    top_logprobs=1,
-)
-steps = [] if quant else runner.send_chat_completion_request(request).choices[0].logprobs.content
-print(json.dumps([step.top_logprobs[0].token for step in steps]))
-"""
 
 
 @pytest.fixture(scope="module")
@@ -45,12 +32,6 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def expected(folder):
     return functools.cache(lambda family: models.oracle_logits(folder(family), IDS))
-
-
-def mistralrs(kind, folder, quant, **files):
-    pytest.importorskip("mistralrs")
-    command = [sys.executable, "-c", _PEER, json.dumps([kind, str(folder), quant, files])]
-    return json.loads(subprocess.check_output(command, timeout=300).splitlines()[-1])
 
 
 def loaded(path):
@@ -215,7 +196,7 @@ def test_a_missing_expert_is_named(folder, tmp_path):
 def test_gemma4_as_mistral_rs_quantizes_it(folder, tmp_path):
     source = as_released(folder("gemma4_moe"), tmp_path / "source", num_global_key_value_heads=1)
     (out := tmp_path / "out").mkdir()
-    mistralrs("MultimodalPlain", source, "q8_0", write_uqff=str(out / "q8_0.uqff"))
+    mistralrs(source, "q8_0", kind="MultimodalPlain", write_uqff=str(out / "q8_0.uqff"))
     theirs, original = (weights.account(*loaded(path))[1] for path in (out, source))
     assert theirs["model.layers.0.experts.up_proj.weight"].encoding == "q8_0"
     for name, tensor in original.items():
@@ -225,8 +206,10 @@ def test_gemma4_as_mistral_rs_quantizes_it(folder, tmp_path):
 
 def test_mistral_rs_opens_our_experts(folder, tmp_path):
     cli("build", folder("qwen3_moe"), "--quant", "q8_0", "--out", out := tmp_path / "out")
-    answer = mistralrs("Plain", out, None, from_uqff="q8_0-0.uqff")
+    answer = mistralrs(out, messages=HELLO, from_uqff="q8_0-0.uqff")["ids"]
     model = quickthaw.load(out, backend="torch")
-    prompt = model.tokenizer.encode("<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n")
+    prompt = model.tokenizer.encode(
+        "<|im_start|>user\nHello there<|im_end|>\n<|im_start|>assistant\n"
+    )
     logits = model.logits(prompt + answer[:-1])[len(prompt) - 1 :]
     assert (logits.max(axis=1) - logits[range(8), answer]).max() < 0.1

@@ -1,38 +1,13 @@
 """Our artifacts in mistral.rs, and its artifacts here."""
 
 import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 
 import quickthaw
 from support import FRANCE, HELLO, TYPES, cli, error, models
-
-_PEER = """
-import json, sys
-from mistralrs import ChatCompletionRequest, ModelDType, Runner, Which
-
-model, quant, messages = json.loads(sys.argv[1])
-runner = Runner(Which.Plain(**model, dtype=ModelDType.F32), in_situ_quant=quant)
-if messages:
-    request = ChatCompletionRequest(
-        model="default", messages=messages, max_tokens=8, temperature=0, logprobs=True,
-        top_logprobs=1,
-    )
-    choice = runner.send_chat_completion_request(request).choices[0]
-    ids = [step.top_logprobs[0].token for step in choice.logprobs.content]
-    print(json.dumps({"text": choice.message.content, "ids": ids}))
-"""
-
-
-def mistralrs(folder, quant=None, messages=None, **model):
-    pytest.importorskip("mistralrs")
-    job = json.dumps([{"model_id": str(folder), **model}, quant, messages])
-    result = subprocess.run([sys.executable, "-c", _PEER, job], capture_output=True, timeout=300)
-    assert result.returncode == 0, result.stderr.decode()
-    return messages and json.loads(result.stdout.splitlines()[-1])
+from support.mistral_rs import mistralrs
 
 
 def exported(source, quant, folder):

@@ -22,22 +22,10 @@ from quickthaw.handlers.sdk.check_architecture import check
 from quickthaw.store import open_store
 from quickthaw.thaw.restore import Restore
 from support import HELLO, ROOT, cli, error, jobs, models, quantizers, seeing, servers, serving
+from support.mistral_rs import mistralrs
 from support.seeing import chat, data_url, noise, saved
 
 FEW = {"max_tokens": 6, "ignore_eos": True, "temperature": 0}
-
-_PEER = """
-import json, sys
-from mistralrs import ChatCompletionRequest, ModelDType, Runner, Which
-
-which = Which.MultimodalPlain(sys.argv[1], from_uqff="q4k-0.uqff", dtype=ModelDType.F32)
-request = ChatCompletionRequest(
-    model="default", messages=[{"role": "user", "content": "Hello"}], max_tokens=6, temperature=0,
-    logprobs=True, top_logprobs=1,
-)
-steps = Runner(which).send_chat_completion_request(request).choices[0].logprobs.content
-print(json.dumps([step.top_logprobs[0].token for step in steps]))
-"""
 
 
 @pytest.fixture(scope="module")
@@ -200,13 +188,11 @@ def test_smolvlm_reads_a_printed_word(tmp_path):
 @pytest.mark.parametrize("kind", ["qwen2_vl", "qwen2_5_vl"])
 def test_mistral_rs_opens_our_artifact(folder, kind, tmp_path):
     cli("build", folder(kind), "--quant", "q4k", "--out", out := tmp_path / "out")
-    answer = json.loads(
-        subprocess.check_output([sys.executable, "-c", _PEER, out]).splitlines()[-1]
-    )
+    answer = mistralrs(out, None, HELLO, "MultimodalPlain", from_uqff="q4k-0.uqff")["ids"]
     model = quickthaw.load(out, backend="torch")
-    prompt = model.tokenizer.encode("<|im_start|>Hello<|im_end|><|im_start|>")
+    prompt = model.tokenizer.encode("<|im_start|>Hello there<|im_end|><|im_start|>")
     logits = model.logits(prompt + answer[:-1])[len(prompt) - 1 :]
-    assert (logits.max(axis=1) - logits[range(6), answer]).max() < 0.1
+    assert (logits.max(axis=1) - logits[range(8), answer]).max() < 0.1
 
 
 def test_urls_are_fetched_only_from_the_operators_places(folder, s3_store, monkeypatch):

@@ -16,10 +16,11 @@ def results():
     for layout in dict.fromkeys(LAYOUTS.values()):
         runner, _ = start("cpu", OneProduct(rows=50, columns=256), layout)
         rows = [runner.run(step(whole(TOKENS[:n]), embeddings=x[:n])) for n in (1, 5)]
-        found[f"product {layout}"] = np.concatenate(rows)
+        np.testing.assert_array_equal(rows[0], rows[1][:1])  # which drafts rely on
+        found[f"product {layout}"] = rows[1]
     for name, backend, model in (
         ("every op", "cpu", EveryOp(64, query_heads=4)),
-        ("narrow cache", cpu.NarrowCache(), EveryOp(64, query_heads=4)),
+        ("int8 cache", cpu.CpuBackend("int8"), EveryOp(64, query_heads=4)),
         ("mixing", "cpu", Mixing(64)),
     ):
         found[name] = start(backend, model, DENSE)[0].run(step(whole(TOKENS)))

@@ -12,11 +12,11 @@ typedef struct {
 
 INLINE int value_stride(const Op *op) { return round_up(op->head_size, VALUE_ALIGNMENT); }
 
-/* An item is an int8 if the cache `is_narrow`, and else a float16. */
-INLINE int item_bytes(bool is_narrow) { return is_narrow ? 1 : 2; }
+/* An item is an int8 if the cache `is_int8`, and else a float16. */
+INLINE int item_bytes(bool is_int8) { return is_int8 ? 1 : 2; }
 
-INLINE Floats load_items(const uint8_t *items, int index, bool is_narrow) {
-    return is_narrow ? load_i8(items + index) : load_f16(items + 2 * index);
+INLINE Floats load_items(const uint8_t *items, int index, bool is_int8) {
+    return is_int8 ? load_i8(items + index) : load_f16(items + 2 * index);
 }
 
 INLINE uint8_t *keys_of(const Cache *cache, int page) {
@@ -25,16 +25,16 @@ INLINE uint8_t *keys_of(const Cache *cache, int page) {
 }
 
 INLINE uint8_t *values_of(const Cache *cache, int page) {
-    return keys_of(cache, page) + PAGE * cache->op->head_size * item_bytes(cache->op->is_narrow);
+    return keys_of(cache, page) + PAGE * cache->op->head_size * item_bytes(cache->op->is_int8);
 }
 
-/* Of a narrow cache: the keys' for each token, and then the values'. */
+/* Of an int8 cache: the keys' for each token, and then the values'. */
 INLINE float *scales_of(const Cache *cache, int page) {
     return (float *)(values_of(cache, page) + PAGE * value_stride(cache->op));
 }
 
 /* Returns the scale, which is not finite unless all of x is. */
-static float narrow(const float *x, int size, uint8_t *items, int step) {
+static float round_to_int8(const float *x, int size, uint8_t *items, int step) {
     float peak = 0, poison = 0;
     for (int d = 0; d < size; d++)
         peak = fabsf(x[d]) > peak ? fabsf(x[d]) : peak, poison += x[d] * 0;
@@ -52,12 +52,12 @@ static float narrow(const float *x, int size, uint8_t *items, int step) {
 /* The last vector may reach into the next head, or a buffer's slack. Those lanes go unused. */
 static void remember(const Cache *cache, int index, const float *key, const float *value) {
     int size = cache->op->head_size, page = index / PAGE, token = index % PAGE;
-    int bytes = item_bytes(cache->op->is_narrow);
+    int bytes = item_bytes(cache->op->is_int8);
     uint8_t *keys = keys_of(cache, page) + token * bytes;
     uint8_t *values = values_of(cache, page) + token * value_stride(cache->op) * bytes;
-    if (cache->op->is_narrow) {
-        scales_of(cache, page)[token] = narrow(key, size, keys, PAGE);
-        scales_of(cache, page)[PAGE + token] = narrow(value, size, values, 1);
+    if (cache->op->is_int8) {
+        scales_of(cache, page)[token] = round_to_int8(key, size, keys, PAGE);
+        scales_of(cache, page)[PAGE + token] = round_to_int8(value, size, values, 1);
         return;
     }
     for (int d = 0; d < size; d += LANES) {
@@ -82,22 +82,22 @@ typedef struct {
     int first, end; /* the positions that any query sees, from the start of a page */
     int stride;
     float *weights; /* [query][position - first] */
+    float *sums;    /* [query][dimension] */
 } Tile;
 
-INLINE void score(const Tile *tile, int count, bool is_narrow) {
-    int size = tile->cache.op->head_size, bytes = item_bytes(is_narrow);
+INLINE int page_ahead(const Tile *tile, int at) { return least(at + PAGE, tile->end - 1) / PAGE; }
+
+INLINE void score(const Tile *tile, int count, bool is_int8) {
+    int size = tile->cache.op->head_size, bytes = item_bytes(is_int8);
     float scale = tile->cache.op->parameter;
     for (int at = tile->first; at < tile->end; at += 2 * LANES) {
         const uint8_t *keys = keys_of(&tile->cache, at / PAGE) + at % PAGE * bytes;
-        /* Fetch what comes next: this page's values, then the next page's keys. */
-        const uint8_t *values = values_of(&tile->cache, at / PAGE);
-        const uint8_t *next = keys_of(&tile->cache, least(at + PAGE, tile->end - 1) / PAGE);
+        const uint8_t *next = keys_of(&tile->cache, page_ahead(tile, at));
         Floats sums[QUERY_TILE][2] = {0};
         for (int d = 0; d < size; d++) {
-            __builtin_prefetch(values + d * PAGE * bytes, 0, 2);
             __builtin_prefetch(next + d * PAGE * bytes);
-            Floats low = load_items(keys, d * PAGE, is_narrow);
-            Floats high = load_items(keys, d * PAGE + LANES, is_narrow);
+            Floats low = load_items(keys, d * PAGE, is_int8);
+            Floats high = load_items(keys, d * PAGE + LANES, is_int8);
             UNROLLED for (int q = 0; q < count; q++) {
                 Floats query = splat(tile->queries[q].vector[d]);
                 sums[q][0] = multiply_add(query, low, sums[q][0]);
@@ -105,7 +105,7 @@ INLINE void score(const Tile *tile, int count, bool is_narrow) {
             }
         }
         Floats scales[2] = {splat(scale), splat(scale)};
-        for (int half = 0; is_narrow && half < 2; half++)
+        for (int half = 0; is_int8 && half < 2; half++)
             scales[half] *= load(scales_of(&tile->cache, at / PAGE) + at % PAGE + half * LANES);
         UNROLLED for (int q = 0; q < count; q++) {
             float *scores = tile->weights + q * tile->stride + (at - tile->first);
@@ -135,30 +135,32 @@ static float soften(float *scores, int length, int first, int end) {
     return sum_lanes(sums);
 }
 
-INLINE void mix(const Tile *tile, int count, const float *totals, bool is_narrow) {
-    int size = tile->cache.op->head_size, stride = value_stride(tile->cache.op);
-    for (int d = 0; d < size; d += 2 * LANES) {
-        Floats sums[QUERY_TILE][2] = {0};
-        for (int start = tile->first; start < tile->end; start += PAGE) {
-            const uint8_t *values = values_of(&tile->cache, start / PAGE);
-            const float *weights = tile->weights + (start - tile->first);
+/* A page at a time, so that the values are read once, in order. */
+INLINE void mix(const Tile *tile, int count, bool is_int8) {
+    const int stride = value_stride(tile->cache.op), bytes = item_bytes(is_int8);
+    memset(tile->sums, 0, (size_t)(count * stride) * sizeof *tile->sums);
+    for (int start = tile->first; start < tile->end; start += PAGE) {
+        const uint8_t *values = values_of(&tile->cache, start / PAGE);
+        const uint8_t *next = values_of(&tile->cache, page_ahead(tile, start));
+        const float *weights = tile->weights + (start - tile->first);
+        for (int d = 0; d < tile->cache.op->head_size; d += 2 * LANES) {
+            Floats sums[QUERY_TILE][2];
+            UNROLLED for (int q = 0; q < count; q++)
+                UNROLLED for (int half = 0; half < 2; half++)
+                    sums[q][half] = load(tile->sums + q * stride + d + half * LANES);
             for (int i = 0, n = least(PAGE, tile->end - start); i < n; i++) {
-                Floats low = load_items(values, i * stride + d, is_narrow);
-                Floats high = load_items(values, i * stride + d + LANES, is_narrow);
+                __builtin_prefetch(next + (d * PAGE + i * 2 * LANES) * bytes);
+                Floats low = load_items(values, i * stride + d, is_int8);
+                Floats high = load_items(values, i * stride + d + LANES, is_int8);
                 UNROLLED for (int q = 0; q < count; q++) {
                     Floats weight = splat(weights[q * tile->stride + i]);
                     sums[q][0] = multiply_add(weight, low, sums[q][0]);
                     sums[q][1] = multiply_add(weight, high, sums[q][1]);
                 }
             }
-        }
-        UNROLLED for (int q = 0; q < count; q++) {
-            Floats means[2] = {sums[q][0] / totals[q], sums[q][1] / totals[q]};
-            float *result = tile->queries[q].result + d;
-            if (d + 2 * LANES <= size)
-                memcpy(result, means, sizeof means);
-            else
-                memcpy(result, means, (size_t)(size - d) * sizeof(float));
+            UNROLLED for (int q = 0; q < count; q++)
+                UNROLLED for (int half = 0; half < 2; half++)
+                    store(tile->sums + q * stride + d + half * LANES, sums[q][half]);
         }
     }
 }
@@ -170,17 +172,25 @@ static void apply_value_scales(const Tile *tile, float *weights) {
     }
 }
 
-INLINE void attend_queries(const Tile *tile, int count, bool is_narrow) {
+static void divide(const float *restrict sums, float total, float *restrict means, int size) {
+    for (int d = 0; d < size; d++)
+        means[d] = sums[d] / total;
+}
+
+INLINE void attend_queries(const Tile *tile, int count, bool is_int8) {
     float totals[QUERY_TILE];
-    score(tile, count, is_narrow);
+    score(tile, count, is_int8);
     for (int q = 0; q < count; q++) {
         const Query *query = &tile->queries[q];
         totals[q] = soften(tile->weights + q * tile->stride, tile->stride,
                            query->first - tile->first, query->end - tile->first);
-        if (is_narrow)
+        if (is_int8)
             apply_value_scales(tile, tile->weights + q * tile->stride);
     }
-    mix(tile, count, totals, is_narrow);
+    mix(tile, count, is_int8);
+    for (int q = 0; q < count; q++)
+        divide(tile->sums + q * value_stride(tile->cache.op), totals[q], tile->queries[q].result,
+               tile->cache.op->head_size);
 }
 
 /* The queries are of one sequence, in the order of their tokens. */
@@ -190,7 +200,7 @@ static void attend_tile(Tile *tile) {
     tile->stride = round_up(tile->end - tile->first, 2 * LANES);
 #define QUERIES(COUNT)                                                                             \
     case COUNT:                                                                                    \
-        if (tile->cache.op->is_narrow)                                                             \
+        if (tile->cache.op->is_int8)                                                             \
             attend_queries(tile, COUNT, true);                                                     \
         else                                                                                       \
             attend_queries(tile, COUNT, false);                                                    \
@@ -202,7 +212,8 @@ static void attend_tile(Tile *tile) {
 /* All the queries of tokens `first` to `end` that read one key/value head. */
 static void attend(const Op *op, const Batch *batch, int head, int first, int end, float *scratch) {
     int sharing = op->width / op->head_size / op->kv_heads;
-    Tile tile = {.cache = {op, NULL, head}, .weights = scratch};
+    Tile tile = {.cache = {op, NULL, head}, .sums = scratch};
+    tile.weights = scratch + QUERY_TILE * value_stride(op);
     for (int t = first; t < end; t++) {
         const Token *token = &batch->tokens[t];
         if (tile.count && tile.cache.pages != batch->pages + token->table)

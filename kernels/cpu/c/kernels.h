@@ -60,7 +60,7 @@ static void row_task(const void *argument, int index, int thread) {
 }
 
 INLINE int tasks_of(const Matrix *matrix, const Batch *batch) {
-    return parts(parts(matrix->rows, PANEL), batch->count == 1 ? STREAMS : 1);
+    return parts(parts(matrix->rows, PANEL), batch->count <= FEW_TOKENS ? STREAMS : 1);
 }
 
 /* Some panels for one run. The tasks of the op's matrices are numbered in a row. */

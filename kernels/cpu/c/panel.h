@@ -6,6 +6,7 @@
 enum {
     SLICES = PANEL / LANES, /* vectors in a line */
     STEPS = BLOCK / 4,      /* a step is four columns */
+    HALF_BLOCK = BLOCK / 2,
 };
 
 INLINE const uint8_t *panel_at(const Matrix *matrix, int panel) {
@@ -105,15 +106,47 @@ static void expand_scales(const Matrix *m, const uint8_t *panel, int repeats,
                 }
 }
 
-/* Any panel as floats [column][row]. `scratch` holds two more arrays of that size. */
-static void expand_weights(const Matrix *matrix, const uint8_t *panel, float *restrict weights,
-                           float *restrict scratch) {
+/* IQ4, NF4, FP4 and FP8 are such, and have kernels of their own. */
+INLINE bool has_plain_table(const Matrix *matrix, int bits) {
+    return (bits == 8 ? matrix->is_e4m3 : matrix->table && matrix->bits == bits) &&
+           !matrix->offset_kind && matrix->group % HALF_BLOCK == 0;
+}
+
+/* Of each lane's highest byte. A subnormal is first read as if it had a leading one. */
+INLINE Floats from_e4m3(Words codes) {
+    Words fields = codes >> 4 & 0x07F00000;
+    Floats normal = (Floats)(fields + ((127 - 7) << 23));
+    Floats size = pick(normal < 0x1p-6f, multiply_add(normal, splat(2), splat(-0x1p-6f)), normal);
+    return (Floats)((Words)size | (codes & 0x80000000) | (Words)(fields == 0x07F00000));
+}
+
+/* The weights of a step's four columns. */
+INLINE void look_up_step(const float *table, const uint8_t *block, int bits, int step, int slice,
+                         Floats scale, Floats weights[4]) {
+    Words line = (Words)load(block + step * bits / STEPS * LINE + slice * VECTOR_BYTES);
+    Words four = bits == 8 ? line ^ 0x80808080 : line >> step % 2 * 4;
+    UNROLLED for (int i = 0; i < 4; i++)
+        weights[i] = scale * (bits == 8 ? from_e4m3(four << (24 - 8 * i))
+                                        : look_up_16(table, four >> 8 * i));
+}
+
+INLINE void expand_table(const Matrix *matrix, const uint8_t *panel, float *restrict weights,
+                         float *restrict scales, int bits) {
+    expand_scales(matrix, panel, matrix->group / HALF_BLOCK, scales, NULL);
+    const uint8_t *block = panel + matrix->codes_at;
+    for (int b = 0; b < matrix->columns / BLOCK; b++, block += bits * LINE)
+        ROLLED for (int step = 0; step < STEPS; step++, weights += 4 * PANEL)
+            UNROLLED for (int s = 0; s < SLICES; s++) {
+                Floats scale = load(scales + (2 * b + step / 4) * PANEL + s * LANES), four[4];
+                look_up_step(matrix->table, block, bits, step, s, scale, four);
+                UNROLLED for (int i = 0; i < 4; i++)
+                    store(weights + i * PANEL + s * LANES, four[i]);
+            }
+}
+
+static void expand_codes(const Matrix *matrix, const uint8_t *panel, float *restrict weights,
+                         float *restrict scratch) {
     int columns = matrix->columns, bits = matrix->bits;
-    if (!bits) {
-        for (int i = 0; i < columns * PANEL; i += LANES)
-            store(weights + i, load_as(matrix->float_type, panel, (size_t)i));
-        return;
-    }
     float *scales = scratch, *offsets = scratch + columns * PANEL;
     expand_scales(matrix, panel, 1, scales, offsets);
     bool with_offsets = needs_offsets(matrix);
@@ -124,10 +157,8 @@ static void expand_weights(const Matrix *matrix, const uint8_t *panel, float *re
             if (bits == 8)
                 four ^= 0x80808080;
             for (int i = 0; i < 4; i++, four >>= 8) {
-                Ints codes = (Ints)(four & 0xFF);
-                Floats values = to_floats(codes - center_of(matrix));
-                for (int lane = 0; matrix->table && lane < LANES; lane++)
-                    values[lane] = matrix->table[codes[lane]];
+                Floats values = matrix->table ? look_up(matrix->table, four & 0xFF)
+                                              : to_floats((Ints)(four & 0xFF) - center_of(matrix));
                 int at = (column + i) / matrix->group * PANEL + s * LANES;
                 Floats offset = with_offsets ? load(offsets + at) : splat(0);
                 store(weights + (column + i) * PANEL + s * LANES,
@@ -135,4 +166,18 @@ static void expand_weights(const Matrix *matrix, const uint8_t *panel, float *re
             }
         }
     }
+}
+
+/* Any panel as floats [column][row]. `scratch` holds two more arrays of that size. */
+static void expand_weights(const Matrix *matrix, const uint8_t *panel, float *restrict weights,
+                           float *restrict scratch) {
+    if (has_plain_table(matrix, 4))
+        expand_table(matrix, panel, weights, scratch, 4);
+    else if (has_plain_table(matrix, 8))
+        expand_table(matrix, panel, weights, scratch, 8);
+    else if (matrix->bits)
+        expand_codes(matrix, panel, weights, scratch);
+    else
+        for (int i = 0; i < matrix->columns * PANEL; i += LANES)
+            store(weights + i, load_as(matrix->float_type, panel, (size_t)i));
 }

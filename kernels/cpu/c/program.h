@@ -60,6 +60,7 @@ typedef struct {
     int32_t group_step, offset_step; /* bytes between groups' scales, and between their offsets */
     int32_t block_step, gap; /* bytes between blocks' codes, and further ones between groups' */
     int32_t is_inline;       /* whether each group's scales come just before its codes */
+    int32_t is_e4m3;         /* whether the table is that of FP8 */
 } Matrix;
 
 typedef enum {
@@ -132,7 +133,7 @@ typedef struct {
     int32_t span, center;
     int32_t other_width, start, run, period;
     int32_t chosen, normalizes;
-    int32_t head_size, frequencies, kv_heads, causal, window, is_narrow;
+    int32_t head_size, frequencies, kv_heads, causal, window, is_int8;
     float parameter, shift;
 } Op;
 

@@ -8,6 +8,7 @@
 #else
 #define UNROLLED _Pragma("GCC unroll 32")
 #endif
+#define ROLLED _Pragma("GCC unroll 1")
 
 /* Pins a running sum, or the compiler regroups the additions and runs out of registers. */
 #if defined(__x86_64__) && !defined(THROUGH_SIMDE)
@@ -232,6 +233,29 @@ INLINE Ints add_dot(Ints sums, Words codes, Words x, bool wide) {
 }
 #endif
 
+INLINE Floats look_up(const float *table, Words codes) {
+    Floats values = {0};
+    UNROLLED for (int lane = 0; lane < LANES; lane++)
+        values[lane] = table[codes[lane]]; /* gathering instructions are no quicker */
+    return values;
+}
+
+/* By the lowest four bits of each lane. */
+INLINE Floats look_up_16(const float *table, Words codes) {
+#if VECTOR_BYTES == 64
+    return _mm512_permutexvar_ps((Native)codes, load(table));
+#elif VECTOR_BYTES == 32
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load(table), (Native)codes),
+                            _mm256_permutevar8x32_ps(load(table + 8), (Native)codes),
+                            (Floats)(codes << 28));
+#elif defined(WITH_NEON)
+    Words bytes = (codes & 15) * 0x04040404 + 0x03020100;
+    return (Floats)vqtbl4q_u8(vld1q_u8_x4((const uint8_t *)table), (uint8x16_t)bytes);
+#else
+    return look_up(table, codes & 15);
+#endif
+}
+
 INLINE int float_bytes(FloatType type) { return type == FLOAT32 ? 4 : 2; }
 
 INLINE Floats load_as(FloatType type, const uint8_t *items, size_t index) {
@@ -253,7 +277,7 @@ INLINE float peak_magnitude(const float *values) {
         float value;
         int32_t bits;
     } peak = {0}, item;
-    _Pragma("GCC unroll 1") for (int i = 0; i < BLOCK; i++) { /* unrolled, it is not vectorized */
+    ROLLED for (int i = 0; i < BLOCK; i++) { /* unrolled, it is not vectorized */
         item.value = values[i];
         peak.bits = greatest(peak.bits, item.bits & 0x7FFFFFFF);
     }

@@ -14,21 +14,6 @@ from support.compiling import ARCHITECTURES
 BUILT_IN = {LAYOUTS[name]: name for name in sorted(registry.quantizations.names(), reverse=True)}
 
 
-@pytest.fixture
-def assert_fits(tmp_path, monkeypatch):
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-
-    def check(variant, architecture):
-        kernel = compiler.compiled(variant, architecture)
-        binary = compiler.binary_of(kernel, variant)
-        assert compiler.spilled_bytes(binary.cubin) == 0, variant
-        assert binary.shared_bytes <= compiling.SHARED_BYTES[architecture], variant
-        if variant.kernel in ("products.matrix_tiles", "attention.attend"):
-            assert "mma" in kernel.asm["ptx"]
-
-    return check
-
-
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_kernel_and_tile(architecture, assert_fits, pytestconfig):
     variants = compiling.of_a_model(LAYOUTS["q4_0"], architecture)

@@ -26,7 +26,7 @@ pytest.importorskip("triton")
 
 from triton.runtime.interpreter import InterpreterBuilder
 
-from quickthaw.kernels.triton import _has_device_files, ahead, compiler, driver, relay, tuning
+from quickthaw.kernels.triton import _has_device_files, ahead, driver, relay, tuning
 from quickthaw.kernels.triton.backend import OnDevices, _scratch_bytes
 from quickthaw.kernels.triton.gpu import Gpu
 from quickthaw.kernels.triton.inputs import SHAPES
@@ -34,7 +34,7 @@ from quickthaw.kernels.triton.interpreter import Interpreter
 from quickthaw.kernels.triton.program import Outline
 from quickthaw.kernels.triton.storage import WeightPlaces, lay_out
 from support import cuda
-from support.compiling import ARCHITECTURES, SHARED_BYTES
+from support.compiling import ARCHITECTURES
 
 TOKENS = np.random.default_rng(1).integers(0, 40, 200)
 TOLERANCES = {"fp32": 2e-5, "bf16": 3e-2}
@@ -306,20 +306,6 @@ def real_variants(layout, architecture):
             if each.kernel.startswith(kernels):
                 found.setdefault(each.kernel, {})[each] = None
     return [list(variants) for variants in found.values()]
-
-
-@pytest.fixture
-def assert_fits(tmp_path, monkeypatch):
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-
-    def check(variant, architecture):
-        kernel = compiler.compiled(variant, architecture)
-        binary = compiler.binary_of(kernel, variant)
-        assert compiler.spilled_bytes(binary.cubin) == 0, variant
-        assert binary.shared_bytes <= SHARED_BYTES[architecture], variant
-        assert variant.kernel != "experts.grouped_tiles" or "mma" in kernel.asm["ptx"]
-
-    return check
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

@@ -1,0 +1,183 @@
+/* Integer products for a few tokens. Reading and multiplying go on together, block by block. */
+#pragma once
+
+#include "block.h"
+
+enum { SUPERGROUP = 256 }; /* of the K-quants */
+
+typedef struct {
+    const Block *first;
+    int count, blocks;
+} Tokens;
+
+typedef Floats Totals[STREAMS * FEW_TOKENS][SLICES]; /* by stream, and then by token */
+
+INLINE void clear(Totals totals, Tokens x) {
+    memset(totals, 0, STREAMS * x.count * sizeof *totals);
+}
+
+INLINE void keep(Totals totals, Tokens x, float *sums) {
+    memcpy(sums, totals, STREAMS * x.count * sizeof *totals);
+}
+
+INLINE Tokens from_block(Tokens x, int b) { return (Tokens){x.first + b, x.count, x.blocks}; }
+
+/* The compiler unpacks the block before the loop. */
+INLINE void add_to_each(Totals totals, int stream, const Operands *w, int b, Tokens x, Form form) {
+    ROLLED for (int t = 0; t < x.count; t++)
+        add_block(totals + stream * x.count + t, w, b, x.first + t * x.blocks, 1, form);
+}
+
+/* Straight from the packed codes of several panels. Each stream runs on into the next panel.
+ * Fetching that one's scales earlier is slower: it upsets the hardware's own prefetching. */
+INLINE void integer_streams(const Operands *w, int count, Tokens x, float *sums, Form form) {
+    Totals totals;
+    clear(totals, x);
+    for (int b = 0; b < w->blocks; b++)
+        for (int p = 0; p < count; p++) {
+            UNROLLED for (int line = 0; line < form.bits; line++)
+                __builtin_prefetch(w[p].codes + (b * form.bits + line) * LINE + PREFETCH_BYTES);
+            add_to_each(totals, p, w + p, b, x, form);
+        }
+    keep(totals, x, sums);
+}
+
+/* The same where each group of `blocks` has its scales before it, so that a stream is strictly in
+ * order. */
+INLINE void inline_streams(const Matrix *matrix, Panels panels, Tokens x, float *sums,
+                           int bits, OffsetKind kind, int blocks) {
+    Totals totals;
+    clear(totals, x);
+    Floats shift = splat((float)(center_of(matrix) - matrix->zero));
+    const int plane = PANEL * float_bytes(FLOAT16);
+    const int header = plane + (kind == ZEROS ? PANEL : kind == LIKE_SCALES ? plane : 0);
+    const int group_bytes = header + blocks * bits * LINE;
+    const uint8_t *first = panel_at(matrix, panels.first);
+    const ptrdiff_t apart = (ptrdiff_t)panels.step * matrix->panel_bytes;
+    for (int g = matrix->columns / BLOCK / blocks; g; g--, x.first += blocks, first += group_bytes)
+        for (int p = 0; p < panels.count; p++) {
+            const uint8_t *group = first + p * apart;
+            float scales[PANEL], offsets[PANEL];
+            __builtin_prefetch(group + PREFETCH_BYTES);
+            UNROLLED for (int i = 0; i < PANEL; i += LANES) {
+                Floats scale = load_f16(group + 2 * i), offset = {0};
+                store(scales + i, scale);
+                if (kind == ZEROS)
+                    offset = -scale * load_i8(group + plane + i);
+                else if (kind == LIKE_SCALES)
+                    offset = load_f16(group + plane + 2 * i);
+                store(offsets + i, multiply_add(scale, shift, offset));
+            }
+            for (int b = 0; b < blocks; b++) {
+                UNROLLED for (int line = 1; line <= bits; line++)
+                    __builtin_prefetch(group + (b * bits + line) * LINE + PREFETCH_BYTES);
+                const uint8_t *codes = group + header + b * bits * LINE;
+                Operands w = {codes, scales, kind ? offsets : NULL, 1, 0};
+                add_to_each(totals, p, &w, 0, from_block(x, b), (Form){bits, BLOCK, bits == 8});
+            }
+        }
+    keep(totals, x, sums);
+}
+
+/* The same for GGML's K-quants, with each scale worked out as it is needed. A panel's scales come
+ * before all its codes, so the fetching keeps an even pace, and gains that much on the codes. */
+INLINE void two_level_streams(const Matrix *matrix, Panels panels, Tokens x, float *sums,
+                              Form form, bool has_offsets) {
+    enum { BLOCKS = SUPERGROUP / BLOCK };
+    const Matrix m = *matrix; /* a copy that the stores cannot alias */
+    const int spans = BLOCK / form.span, lines = form.bits + 1;
+    const int pace = m.panel_bytes / (m.columns / BLOCK);
+    const ptrdiff_t apart = (ptrdiff_t)panels.step * m.panel_bytes;
+    const uint8_t *first = panel_at(matrix, panels.first);
+    Totals totals;
+    clear(totals, x);
+    Floats shift = splat((float)(center_of(matrix) - m.zero));
+    for (int super = 0; super < m.columns / SUPERGROUP; super++) {
+        Floats supers[STREAMS][2][SLICES];
+        for (int p = 0; p < panels.count; p++)
+            UNROLLED for (int s = 0; s < SLICES; s++) {
+                const uint8_t *at = first + p * apart + 2 * (super * PANEL + s * LANES);
+                supers[p][0][s] = load_f16(at + m.super_scales_at);
+                supers[p][1][s] = load_f16(at + m.super_offsets_at);
+            }
+        for (int b = super * BLOCKS; b < (super + 1) * BLOCKS; b++)
+            for (int p = 0; p < panels.count; p++) {
+                const uint8_t *panel = first + p * apart, *codes = panel + m.codes_at;
+                UNROLLED for (int line = 0; line < lines; line++)
+                    __builtin_prefetch(codes + b * pace + line * LINE + PREFETCH_BYTES);
+                float scales[2 * PANEL], offsets[2 * PANEL];
+                UNROLLED for (int i = 0; i < spans * PANEL; i += LANES) {
+                    const uint8_t *own = panel + b * spans * PANEL + i;
+                    Floats scale = load_i8(own) * supers[p][0][i % PANEL / LANES];
+                    store(scales + i, scale);
+                    if (!has_offsets)
+                        continue;
+                    Floats offset = load_i8(own + m.offsets_at) * supers[p][1][i % PANEL / LANES];
+                    store(offsets + i, multiply_add(scale, shift, offset));
+                }
+                codes += b * form.bits * LINE;
+                Operands w = {codes, scales, has_offsets ? offsets : NULL, 1, 0};
+                add_to_each(totals, p, &w, 0, from_block(x, b), form);
+            }
+    }
+    keep(totals, x, sums);
+}
+
+static void few_tokens(const Matrix *matrix, const Operands *w, int count, Tokens x, float *sums) {
+#define STREAM(BITS)                                                                               \
+    case BITS:                                                                                     \
+        if (matrix->span < BLOCK)                                                                  \
+            integer_streams(w, count, x, sums, (Form){BITS, HALF_BLOCK, BITS == 8});               \
+        else                                                                                       \
+            integer_streams(w, count, x, sums, (Form){BITS, BLOCK, BITS == 8});                    \
+        break;
+    switch (matrix->bits) { EACH_NARROW_WIDTH(STREAM) STREAM(8) }
+}
+
+INLINE void few_tokens_inline(const Matrix *matrix, Panels panels, Tokens x, float *sums) {
+    int blocks = matrix->group / BLOCK;
+#define INLINE_STREAM(BITS)                                                                        \
+    case BITS:                                                                                     \
+        if (matrix->offset_kind)                                                                   \
+            inline_streams(matrix, panels, x, sums, BITS, LIKE_SCALES, 1);                         \
+        else                                                                                       \
+            inline_streams(matrix, panels, x, sums, BITS, NO_OFFSETS, 1);                          \
+        break;
+    if (matrix->offset_kind == ZEROS)
+        inline_streams(matrix, panels, x, sums, 4, ZEROS, blocks);
+    else if (blocks > 1)
+        inline_streams(matrix, panels, x, sums, 4, NO_OFFSETS, blocks);
+    else
+        switch (matrix->bits) { INLINE_STREAM(4) INLINE_STREAM(5) INLINE_STREAM(8) }
+}
+
+/* Returns whether the matrix is a K-quant. */
+INLINE bool few_tokens_two_level(const Matrix *matrix, Panels panels, Tokens x, float *sums) {
+    if (matrix->supergroup != SUPERGROUP || matrix->float_type != FLOAT16)
+        return false;
+#define TWO_LEVEL(BITS, SPAN, KIND)                                                                \
+    if (matrix->bits == BITS && matrix->group == SPAN && matrix->offset_kind == KIND &&            \
+        needs_offsets(matrix) == (KIND == LIKE_SCALES)) {                                          \
+        two_level_streams(matrix, panels, x, sums, (Form){BITS, SPAN, false}, KIND == LIKE_SCALES);\
+        return true;                                                                               \
+    }
+    TWO_LEVEL(2, 16, LIKE_SCALES)
+    TWO_LEVEL(3, 16, NO_OFFSETS)
+    TWO_LEVEL(4, 32, LIKE_SCALES)
+    TWO_LEVEL(5, 32, LIKE_SCALES)
+    TWO_LEVEL(6, 16, NO_OFFSETS)
+    return false;
+}
+
+/* Returns whether the layout has a kernel that reads its scales along with its codes. */
+static bool in_one_pass(const Matrix *matrix, Panels panels, Tokens x, float *sums) {
+    Tokens one = {x.first, 1, x.blocks}; /* compiled apart, which is up to a tenth quicker */
+    if (!matrix->is_inline)
+        return x.count == 1 ? few_tokens_two_level(matrix, panels, one, sums)
+                            : few_tokens_two_level(matrix, panels, x, sums);
+    if (x.count == 1)
+        few_tokens_inline(matrix, panels, one, sums);
+    else
+        few_tokens_inline(matrix, panels, x, sums);
+    return true;
+}

@@ -1,0 +1,41 @@
+/* The shapes that a product is cut into: streams for a few tokens, and tiles for many. */
+#pragma once
+
+#include "panel.h"
+
+enum {
+    /* Tokens at a time: as many as the registers hold. */
+    TILE = SLICES == 1 ? 6 : SLICES == 2 ? 3 : 2,
+    /* So many are bound by memory, and a core reads several distant streams faster than one. */
+    FEW_TOKENS = 12,
+    STREAMS = 3,
+    PREFETCH_BYTES = 640,
+};
+
+/* The panels first, first + step, and so on. Several only if there are few tokens. */
+typedef struct {
+    int first, step, count;
+} Panels;
+
+/* Brings the next panel into the cache, a little with each block, so that neither waits. */
+typedef struct {
+    const uint8_t *at, *end;
+    int lines; /* for each block */
+} Ahead;
+
+INLINE Ahead panel_after(const Matrix *matrix, const uint8_t *panel, int passes) {
+    int bytes = matrix->panel_bytes, turns = passes * parts(matrix->columns, BLOCK);
+    return (Ahead){panel + bytes, panel + 2 * bytes, parts(bytes, turns * LINE)};
+}
+
+INLINE void fetch(Ahead *ahead) {
+    for (int line = 0; line < ahead->lines; line++, ahead->at += LINE)
+        __builtin_prefetch(ahead->at, 0, 2);
+}
+
+/* Its size. Tiles are as even as can be: a small one leaves the multipliers waiting. */
+INLINE int next_tile(int tokens, Ahead *ahead) {
+    if (ahead->at >= ahead->end)
+        ahead->lines = 0;
+    return tokens >= 2 * TILE ? TILE : tokens > TILE ? parts(tokens, 2) : tokens;
+}
