@@ -13,7 +13,7 @@ from quickthaw.layout import Layout, Planes
 from quickthaw.step import Packed, Runner
 from quickthaw.tower import Tower
 
-INSTRUCTION_SETS = ("avx512", "avx2", "neon", "portable")  # best first
+INSTRUCTION_SETS = ("avx512vnni", "avx512", "avx2", "neon", "portable")  # best first
 
 
 class PanelBackend(Backend):

@@ -110,6 +110,7 @@ def test_rounding_does_not_hide_non_finite_activations(instruction_set, layout, 
 def test_the_instruction_sets_are_those_that_the_system_reports():
     flags = set(Path("/proc/cpuinfo").read_text().split())
     needs = {"avx2": {"avx2", "fma"}, "avx512": {"avx512bw", "avx512vl"}, "neon": {"asimddp"}}
+    needs["avx512vnni"] = needs["avx512"] | {"avx512_vnni"}
     assert {n: _native.supports(n) for n in needs} == {n: needs[n] <= flags for n in needs}
 
 

@@ -18,45 +18,57 @@ typedef struct {
     bool wide;
 } Form;
 
-/* Up to 6 bits, a span's products are summed in 16 bits and widened once. The sum may wrap on
+/* As add_dot takes them. */
+INLINE Words dot_codes(const uint8_t *block, Form form, int step, int slice) {
+    Words codes = codes_at(block, form.bits, step, slice);
+    return form.wide && !HAS_SIGNED_DOT ? codes ^ 0x80808080 : codes;
+}
+
+/* `totals` has a row for each token, of the vectors of one panel after another.
+ *
+ * Up to 6 bits, a span's products may be summed in 16 bits and widened once. The sum may wrap on
  * the way, but Block.starts centers the codes, so its end fits: 16 * 16 * 127 at 5 bits, and at
  * 6 bits, whose span is half as long, 8 * 32 * 127. */
-INLINE void add_block(Floats totals[][SLICES], const Operands *w, int b, const Block *x, int tokens,
-                      Form form) {
-    const uint8_t *block = w->codes + b * w->block_step;
-    const bool in_pairs = SUMS_IN_PAIRS && !form.wide;
+INLINE void add_block(Floats *totals, const Operands *w, int panels, int b, const Block *x,
+                      int tokens, Form form) {
+    const int vectors = panels * SLICES;
     UNROLLED for (int half = 0; half < BLOCK / form.span; half++) {
-        Ints dots[TILE][SLICES];
+        Ints dots[TILE][TILE_PANELS * SLICES];
         UNROLLED for (int t = 0; t < tokens; t++) {
-            Pairs start = (Pairs)splat_word(&x[t * w->blocks + b].starts[half]);
-            UNROLLED for (int s = 0; s < SLICES; s++)
-                dots[t][s] = form.wide ? (Ints){0} : in_pairs ? (Ints)start : widen(start);
+            Ints start = (Ints)splat_word(&x[t * w->blocks + b].starts[half]);
+            UNROLLED for (int v = 0; v < vectors; v++)
+                dots[t][v] = form.wide && HAS_SIGNED_DOT ? (Ints){0} : start;
         }
         UNROLLED for (int i = 0; i < form.span / 4; i++) {
             int step = half * form.span / 4 + i;
-            Words codes[SLICES];
-            UNROLLED for (int s = 0; s < SLICES; s++)
-                codes[s] = codes_at(block, form.bits, step, s);
+            Words codes[TILE_PANELS * SLICES];
+            UNROLLED for (int v = 0; v < vectors; v++) {
+                const uint8_t *block = w[v / SLICES].codes + b * w->block_step;
+                codes[v] = dot_codes(block, form, step, v % SLICES);
+            }
             UNROLLED for (int t = 0; t < tokens; t++) {
                 Words four = splat_word(x[t * w->blocks + b].codes + 4 * step);
-                UNROLLED for (int s = 0; s < SLICES; s++) {
-                    dots[t][s] = add_dot(dots[t][s], codes[s], four, form.wide);
-                    IN_REGISTER(dots[t][s]);
+                UNROLLED for (int v = 0; v < vectors; v++) {
+                    dots[t][v] = add_dot(dots[t][v], codes[v], four, form.wide);
+                    IN_REGISTER(dots[t][v]);
                 }
             }
         }
         int at = (b * (BLOCK / form.span) + half) * PANEL;
         UNROLLED for (int t = 0; t < tokens; t++)
-            UNROLLED for (int s = 0; s < SLICES; s++) {
-                Floats dot = to_floats(in_pairs ? widen((Pairs)dots[t][s]) : dots[t][s]);
-                Floats scale = load(w->scales + at + s * LANES) * x[t * w->blocks + b].scale;
-                totals[t][s] = multiply_add(dot, scale, totals[t][s]);
+            UNROLLED for (int v = 0; v < vectors; v++) {
+                Floats dot = to_floats(whole_dot(dots[t][v], form.wide));
+                Floats scale = load(w[v / SLICES].scales + at + v % SLICES * LANES);
+                Floats *total = totals + t * vectors + v;
+                *total = multiply_add(dot, scale * x[t * w->blocks + b].scale, *total);
             }
         if (!w->offsets)
             continue;
         UNROLLED for (int t = 0; t < tokens; t++)
-            UNROLLED for (int s = 0; s < SLICES; s++)
-                totals[t][s] = multiply_add(load(w->offsets + at + s * LANES),
-                                            splat(x[t * w->blocks + b].sums[half]), totals[t][s]);
+            UNROLLED for (int v = 0; v < vectors; v++) {
+                Floats offset = load(w[v / SLICES].offsets + at + v % SLICES * LANES);
+                Floats *total = totals + t * vectors + v;
+                *total = multiply_add(offset, splat(x[t * w->blocks + b].sums[half]), *total);
+            }
     }
 }

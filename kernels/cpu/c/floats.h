@@ -91,7 +91,7 @@ INLINE void float_tiles(const uint8_t *weights, FloatType type, int columns, con
 
 static void tiled_product(const Matrix *matrix, const uint8_t *panel, const float *x, int tokens,
                           float *sums, float *scratch) {
-    Ahead ahead = panel_after(matrix, panel, parts(tokens, TILE));
+    Ahead ahead = panels_after(matrix, panel, 1, parts(tokens, TILE));
     FloatType type = matrix->float_type;
     if (matrix->bits) {
         expand_weights(matrix, panel, scratch, scratch + matrix->columns * PANEL);

@@ -1,60 +1,72 @@
-/* Integer products. For many tokens, a panel is unpacked once, and then multiplied in tiles. */
+/* Integer products. For many tokens, panels are unpacked once, and then multiplied in tiles. */
 #pragma once
 
 #include "streams.h"
 
-INLINE void integer_tile(Operands w, const Block *x, float *sums, int tokens, Form form,
-                         Ahead *ahead) {
-    Floats totals[TILE][SLICES] = {0};
-    for (int b = 0; b < w.blocks; b++) {
+/* A panel's sums start `apart` after the one before's. */
+INLINE void integer_tile(const Operands *w, const Block *x, float *sums, int apart, int tokens,
+                         Form form, Ahead *ahead) {
+    enum { VECTORS = TILE_PANELS * SLICES };
+    Floats totals[TILE * VECTORS] = {0};
+    for (int b = 0; b < w->blocks; b++) {
         fetch(ahead);
-        add_block(totals, &w, b, x, tokens, form);
+        add_block(totals, w, TILE_PANELS, b, x, tokens, form);
     }
     UNROLLED for (int t = 0; t < tokens; t++)
-        UNROLLED for (int s = 0; s < SLICES; s++)
-            store(sums + t * PANEL + s * LANES, totals[t][s]);
+        UNROLLED for (int v = 0; v < VECTORS; v++)
+            store(sums + v / SLICES * apart + t * PANEL + v % SLICES * LANES,
+                  totals[t * VECTORS + v]);
 }
 
 /* Many tokens, over codes that are a byte each. */
-INLINE void integer_tiles(Operands w, const Block *x, float *sums, int tokens, Form form,
+INLINE void integer_tiles(const Operands *w, const Block *x, float *sums, int tokens, Form form,
                           Ahead ahead) {
-    for (int count; tokens; tokens -= count, x += count * w.blocks, sums += count * PANEL) {
+    const int apart = tokens * PANEL;
+    for (int count; tokens; tokens -= count, x += count * w->blocks, sums += count * PANEL) {
         count = next_tile(tokens, &ahead);
         UNROLLED for (int size = parts(TILE, 2); size <= TILE; size++)
             if (size == count)
-                integer_tile(w, x, sums, size, form, &ahead);
+                integer_tile(w, x, sums, apart, size, form, &ahead);
     }
 }
 
-INLINE void unpack_codes(const Matrix *matrix, const uint8_t *panel, int bits,
-                         uint8_t *restrict bytes, Ahead *ahead) {
+INLINE void unpack_codes(const Matrix *matrix, Operands *w, int bits, uint8_t *restrict bytes,
+                         Ahead *ahead) {
+    const uint8_t *panel = w->codes - matrix->codes_at;
+    w->codes = bytes, w->block_step = STEPS * LINE;
     for (int b = 0; b < matrix->columns / BLOCK; b++) {
         fetch(ahead);
         const uint8_t *block = panel + block_at(matrix, b);
+        Form form = {bits, BLOCK, bits == 8};
         UNROLLED for (int i = 0; i < STEPS * SLICES; i++, bytes += VECTOR_BYTES)
-            store(bytes, (Floats)codes_at(block, bits, i / SLICES, i % SLICES));
+            store(bytes, (Floats)dot_codes(block, form, i / SLICES, i % SLICES));
     }
 }
 
-static void many_tokens(const Matrix *matrix, Operands w, const Block *x, int tokens, float *sums,
-                        uint8_t *unpacked) {
-    const uint8_t *panel = w.codes - matrix->codes_at;
-    Ahead ahead = panel_after(matrix, panel, parts(tokens, TILE) + (matrix->bits < 8));
+/* A tile that lacks a panel repeats the last one, and its sums go unused. */
+static void many_tokens(const Matrix *matrix, const Operands *packed, int count, Tokens x,
+                        float *sums, uint8_t *unpacked) {
+    bool wide = matrix->bits == 8 && HAS_SIGNED_DOT, halves = matrix->span < BLOCK;
+    Ahead ahead = panels_after(matrix, packed->codes - matrix->codes_at, TILE_PANELS,
+                               parts(x.count, TILE) + !wide * TILE_PANELS);
+    Operands w[TILE_PANELS];
 #define UNPACK(BITS)                                                                               \
     case BITS:                                                                                     \
-        unpack_codes(matrix, panel, BITS, unpacked, &ahead);                                       \
-        w.codes = unpacked, w.block_step = STEPS * LINE;                                           \
+        unpack_codes(matrix, w + p, BITS, unpacked + p * matrix->columns * PANEL, &ahead);         \
         break;
-    switch (matrix->bits) { EACH_NARROW_WIDTH(UNPACK) }
-    bool wide = matrix->bits == 8, halves = matrix->span < BLOCK;
+    UNROLLED for (int p = 0; p < TILE_PANELS; p++) {
+        w[p] = packed[least(p, count - 1)];
+        if (!wide)
+            switch (matrix->bits) { EACH_NARROW_WIDTH(UNPACK) UNPACK(8) }
+    }
     if (wide && halves)
-        integer_tiles(w, x, sums, tokens, (Form){8, HALF_BLOCK, true}, ahead);
+        integer_tiles(w, x.first, sums, x.count, (Form){8, HALF_BLOCK, true}, ahead);
     else if (wide)
-        integer_tiles(w, x, sums, tokens, (Form){8, BLOCK, true}, ahead);
+        integer_tiles(w, x.first, sums, x.count, (Form){8, BLOCK, true}, ahead);
     else if (halves)
-        integer_tiles(w, x, sums, tokens, (Form){8, HALF_BLOCK, false}, ahead);
+        integer_tiles(w, x.first, sums, x.count, (Form){8, HALF_BLOCK, false}, ahead);
     else
-        integer_tiles(w, x, sums, tokens, (Form){8, BLOCK, false}, ahead);
+        integer_tiles(w, x.first, sums, x.count, (Form){8, BLOCK, false}, ahead);
 }
 
 static void integer_product(const Matrix *matrix, Panels panels, int first, int tokens, float *sums,
@@ -74,5 +86,5 @@ static void integer_product(const Matrix *matrix, Panels panels, int first, int 
     if (tokens <= FEW_TOKENS)
         few_tokens(matrix, w, panels.count, x, sums);
     else
-        many_tokens(matrix, w[0], x.first, tokens, sums, (uint8_t *)scratch);
+        many_tokens(matrix, w, panels.count, x, sums, (uint8_t *)scratch);
 }

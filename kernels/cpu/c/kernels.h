@@ -60,7 +60,14 @@ static void row_task(const void *argument, int index, int thread) {
 }
 
 INLINE int tasks_of(const Matrix *matrix, const Batch *batch) {
-    return parts(parts(matrix->rows, PANEL), batch->count <= FEW_TOKENS ? STREAMS : 1);
+    return parts(parts(matrix->rows, PANEL), batch->count <= FEW_TOKENS ? STREAMS : TILE_PANELS);
+}
+
+INLINE Panels panels_of(const Matrix *matrix, const Batch *batch, int task) {
+    int all = parts(matrix->rows, PANEL), step = tasks_of(matrix, batch);
+    if (batch->count <= FEW_TOKENS)
+        return (Panels){task, step, parts(all - task, step)};
+    return (Panels){task * TILE_PANELS, 1, least(TILE_PANELS, all - task * TILE_PANELS)};
 }
 
 /* Some panels for one run. The tasks of the op's matrices are numbered in a row. */
@@ -75,17 +82,19 @@ static void product_task(const void *argument, int index, int thread) {
     int first = run.first, tokens = run.count;
     for (; task >= tasks_of(matrix, job->batch); matrix++)
         task -= tasks_of(matrix, job->batch);
-    int step = tasks_of(matrix, job->batch), own = parts(matrix->rows, PANEL);
-    Panels panels = {run.expert * own + task, step, parts(own - task, step)};
+    Panels own = panels_of(matrix, job->batch, task), panels = own;
+    panels.first += run.expert * parts(matrix->rows, PANEL);
 
-    _Alignas(LINE) float sums[TOKEN_GROUP * PANEL], ups[TOKEN_GROUP * PANEL];
+    enum { MOST_SUMS = TILE_PANELS * TOKEN_GROUP * PANEL };
+    _Static_assert(STREAMS * FEW_TOKENS * PANEL <= MOST_SUMS, "streams use the same buffers");
+    _Alignas(LINE) float sums[MOST_SUMS], ups[MOST_SUMS];
     bool gated = op->kind == GATED_PRODUCT;
     product(matrix, panels, first, tokens, sums, scratch_of(job, thread));
     if (gated)
         product(matrix + 1, panels, first, tokens, ups, scratch_of(job, thread));
     for (int p = 0, i = 0; p < panels.count; p++)
         for (int t = first; t < first + tokens; t++) {
-            size_t at = t * stride_of(matrix->rows) + (size_t)((task + p * step) * PANEL);
+            size_t at = t * stride_of(matrix->rows) + (size_t)((own.first + p * own.step) * PANEL);
             for (int s = 0; s < SLICES; s++, i += LANES, at += LANES) {
                 Floats result = load(sums + i);
                 if (gated)

@@ -9,24 +9,28 @@
 #include "pool.h"
 #include "program.h"
 
+typedef enum { AVX2, AVX512, AVX512_VNNI } X86Level;
+
 #if HAS_X86_KERNELS && !defined(THROUGH_SIMDE)
 #include <cpuid.h>
 
 /* Not by __builtin_cpu_supports, which finds nothing in a library that zig has linked. */
-static bool has_x86(bool wants_avx512) {
+static bool has_x86(X86Level level) {
     unsigned basic = bit_FMA | bit_F16C | bit_OSXSAVE, extended = bit_AVX2, saved = 0x06;
-    if (wants_avx512)
+    if (level >= AVX512)
         extended |= bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL, saved |= 0xE0;
     unsigned a, b, c, d;
     if (!__get_cpuid(1, &a, &b, &c, &d) || (c & basic) != basic)
         return false;
     if (!__get_cpuid_count(7, 0, &a, &b, &c, &d) || (b & extended) != extended)
         return false;
+    if (level >= AVX512_VNNI && !(c & bit_AVX512VNNI))
+        return false;
     __asm__ volatile("xgetbv" : "=a"(a), "=d"(d) : "c"(0)); /* the registers that the OS saves */
     return (a & saved) == saved;
 }
 #else
-#define has_x86(wants_avx512) true
+#define has_x86(level) true
 #endif
 
 #if HAS_NEON_KERNELS && defined(__linux__)
@@ -39,9 +43,11 @@ static bool has_x86(bool wants_avx512) {
 /* NULL if this CPU cannot run them. */
 static RunOps *kernels_named(const char *name) {
 #if HAS_X86_KERNELS
-    if (!strcmp(name, "avx512") && has_x86(true))
+    if (!strcmp(name, "avx512vnni") && has_x86(AVX512_VNNI))
+        return run_avx512vnni;
+    if (!strcmp(name, "avx512") && has_x86(AVX512))
         return run_avx512;
-    if (!strcmp(name, "avx2") && has_x86(false))
+    if (!strcmp(name, "avx2") && has_x86(AVX2))
         return run_avx2;
 #endif
 #if HAS_NEON_KERNELS

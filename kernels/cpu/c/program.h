@@ -37,8 +37,8 @@ enum {
 typedef struct {
     int8_t codes[BLOCK];
     float scale;
-    float sums[2];     /* of each span's values, for the weights' offsets */
-    uint32_t starts[2]; /* two int16 for each span, which cancel the weights' center */
+    float sums[2];      /* of each span's values, for the weights' offsets */
+    uint32_t starts[2]; /* cancel the weights' center: two int16 if SUMS_IN_PAIRS, else an int32 */
 } Block;
 
 typedef enum { FLOAT16, BFLOAT16, FLOAT32 } FloatType;
@@ -171,6 +171,6 @@ typedef struct Pool Pool;
 typedef void RunOps(Pool *pool, const Op *ops, int count, const Batch *batch);
 
 /* One source, compiled for each instruction set. */
-RunOps run_portable, run_avx2, run_avx512, run_neon;
+RunOps run_portable, run_avx2, run_avx512, run_avx512vnni, run_neon;
 
 void pack_codes(const uint8_t *codes, const Matrix *matrix, uint8_t *panels);

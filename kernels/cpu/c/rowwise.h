@@ -86,7 +86,8 @@ static void quantize(const Op *op, const float *restrict x, Block *restrict bloc
             int raise = halves ? 8 * 128 : 16 * 128;
             int low = (int)(sums[half] & 0xFFFF) - raise, high = (int)(sums[half] >> 16) - raise;
             block->sums[half] = block->scale * (float)(low + high);
-            block->starts[half] = (uint16_t)(-center * low) | (uint32_t)(-center * high) << 16;
+            uint32_t pair = (uint16_t)(-center * low) | (uint32_t)(-center * high) << 16;
+            block->starts[half] = SUMS_IN_PAIRS ? pair : (uint32_t)(-center * (low + high));
         }
     }
 }

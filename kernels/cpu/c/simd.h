@@ -49,8 +49,8 @@ INLINE Words splat_word(const void *address) {
  *   multiply_add(a, b, c)  a * b + c
  *   load_f16, load_bf16, load_i8, store_f16
  *   store_i8(bytes, codes) a block of integers, narrowed
+ * and either add_dot, or these three to make it of:
  *   widen(pairs)           neighbours summed into 32 bits
- * and either add_dot, or these two to make it of:
  *   pair_products(u, s)    unsigned by signed bytes, neighbours summed into 16 bits
  *   signed_dot(w, x)       signed by signed bytes, each four summed; x is never -128
  */
@@ -100,6 +100,15 @@ INLINE void store_i8(void *address, const Ints *codes) {
     _mm256_storeu_si256(address, _mm256_permutevar8x32_epi32(bytes, order));
 }
 
+#ifdef WITH_VNNI
+
+INLINE Ints add_dot(Ints sums, Words codes, Words x, bool wide) {
+    (void)wide; /* 8-bit codes are unsigned too */
+    return (Ints)X86(dpbusd_epi32)((Native)sums, (Native)codes, (Native)x);
+}
+
+#else
+
 INLINE Pairs pair_products(Words u, Words s) {
     return (Pairs)X86(maddubs_epi16)((Native)u, (Native)s);
 }
@@ -115,6 +124,8 @@ INLINE Ints signed_dot(Words w, Words x) {
 #endif
     return widen(pair_products((Words)X86(abs_epi8)((Native)w), (Words)flipped));
 }
+
+#endif
 
 #elif defined(WITH_NEON)
 
@@ -144,8 +155,6 @@ INLINE void store_i8(void *address, const Ints *codes) {
         vst1_s8((int8_t *)address + i * LANES, vmovn_s16(items));
     }
 }
-
-INLINE Ints widen(Pairs pairs) { return (Ints)vpaddlq_s16((int16x8_t)pairs); }
 
 /* In assembly, because compilers differ in how a single file may ask for the instruction. */
 #ifdef __ARM_FEATURE_DOTPROD
@@ -223,14 +232,25 @@ INLINE Ints signed_dot(Words w, Words x) {
 
 /* With no instruction for four products at once, codes that are not `wide` are summed in pairs of
  * 16 bits, which are widened once at the end. */
-#ifdef WITH_NEON
+#if defined(WITH_NEON) || defined(WITH_VNNI)
 enum { SUMS_IN_PAIRS = false };
+
+INLINE Ints whole_dot(Ints sums, bool wide) { return (void)wide, sums; }
 #else
 enum { SUMS_IN_PAIRS = true };
+
+INLINE Ints whole_dot(Ints sums, bool wide) { return wide ? sums : widen((Pairs)sums); }
 
 INLINE Ints add_dot(Ints sums, Words codes, Words x, bool wide) {
     return wide ? sums + signed_dot(codes, x) : (Ints)((Pairs)sums + pair_products(codes, x));
 }
+#endif
+
+/* Whether add_dot takes codes of 8 bits as signed bytes, which is how they are stored. */
+#ifdef WITH_VNNI
+enum { HAS_SIGNED_DOT = false };
+#else
+enum { HAS_SIGNED_DOT = true };
 #endif
 
 INLINE Floats look_up(const float *table, Words codes) {

@@ -25,7 +25,7 @@ INLINE Tokens from_block(Tokens x, int b) { return (Tokens){x.first + b, x.count
 /* The compiler unpacks the block before the loop. */
 INLINE void add_to_each(Totals totals, int stream, const Operands *w, int b, Tokens x, Form form) {
     ROLLED for (int t = 0; t < x.count; t++)
-        add_block(totals + stream * x.count + t, w, b, x.first + t * x.blocks, 1, form);
+        add_block(totals[stream * x.count + t], w, 1, b, x.first + t * x.blocks, 1, form);
 }
 
 /* Straight from the packed codes of several panels. Each stream runs on into the next panel.
@@ -44,8 +44,8 @@ INLINE void integer_streams(const Operands *w, int count, Tokens x, float *sums,
 
 /* The same where each group of `blocks` has its scales before it, so that a stream is strictly in
  * order. */
-INLINE void inline_streams(const Matrix *matrix, Panels panels, Tokens x, float *sums,
-                           int bits, OffsetKind kind, int blocks) {
+INLINE void inline_streams(const Matrix *matrix, Panels panels, Tokens x, float *sums, int bits,
+                           OffsetKind kind, int blocks) {
     Totals totals;
     clear(totals, x);
     Floats shift = splat((float)(center_of(matrix) - matrix->zero));

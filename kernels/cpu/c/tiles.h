@@ -6,25 +6,27 @@
 enum {
     /* Tokens at a time: as many as the registers hold. */
     TILE = SLICES == 1 ? 6 : SLICES == 2 ? 3 : 2,
+    /* Panels at a time, in integers. With one, loading the activations would set the pace. */
+    TILE_PANELS = SLICES == 1 ? 2 : 1,
     /* So many are bound by memory, and a core reads several distant streams faster than one. */
     FEW_TOKENS = 12,
     STREAMS = 3,
     PREFETCH_BYTES = 640,
 };
 
-/* The panels first, first + step, and so on. Several only if there are few tokens. */
+/* The panels first, first + step, and so on: streams, or else a tile's neighbours. */
 typedef struct {
     int first, step, count;
 } Panels;
 
-/* Brings the next panel into the cache, a little with each block, so that neither waits. */
+/* Brings the next panels into the cache, a little with each block, so that neither waits. */
 typedef struct {
     const uint8_t *at, *end;
     int lines; /* for each block */
 } Ahead;
 
-INLINE Ahead panel_after(const Matrix *matrix, const uint8_t *panel, int passes) {
-    int bytes = matrix->panel_bytes, turns = passes * parts(matrix->columns, BLOCK);
+INLINE Ahead panels_after(const Matrix *matrix, const uint8_t *panel, int count, int passes) {
+    int bytes = count * matrix->panel_bytes, turns = passes * parts(matrix->columns, BLOCK);
     return (Ahead){panel + bytes, panel + 2 * bytes, parts(bytes, turns * LINE)};
 }
 
