@@ -8,3 +8,4 @@ LIMITED_API = "0x030B0000"
 # Without contraction the compiler cannot round one loop differently from another, so encoded
 # bytes are the same on every machine and a row's logits are the same in every batch.
 FLAGS = ["-std=gnu11", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-pthread"]
+FLAGS += ["-fno-wrapv"]  # with Python's -fwrapv, inner loops work each index out anew
