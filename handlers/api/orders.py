@@ -93,8 +93,9 @@ def chat_order(body: Body) -> Order:
     options["logprobs"] = body.get("top_logprobs") or 0 if flag(body, "logprobs") else None
     if body.get("top_logprobs") and options["logprobs"] is None:
         raise InvalidRequest('top_logprobs needs "logprobs": true; add it')
-    if body.get("reasoning_effort") == "none" and options.get("chat_template_kwargs") is None:
-        options["chat_template_kwargs"] = {"enable_thinking": False}
+    if body.get("reasoning_effort") == "none":
+        given = object_at(body, "chat_template_kwargs")
+        options["chat_template_kwargs"] = {"enable_thinking": False, **given}
     image_urls.check(images_of(plain := plain_messages(messages)))
     return _order(body, True, [plain], options)
 

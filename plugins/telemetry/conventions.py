@@ -14,7 +14,11 @@ if TYPE_CHECKING:
 Attributes = dict[str, Any]
 
 OPERATION, PROVIDER, MODEL = "gen_ai.operation.name", "gen_ai.provider.name", "gen_ai.request.model"
-_OPERATIONS = {"/v1/chat/completions": "chat", "/v1/completions": "text_completion"}
+_OPERATIONS = {
+    "/v1/chat/completions": "chat",
+    "/v1/responses": "chat",
+    "/v1/completions": "text_completion",
+}
 _WHOLE_OPTIONS = ("max_tokens", "seed")
 _REAL_OPTIONS = ("temperature", "top_p", "top_k", "frequency_penalty", "presence_penalty")
 

@@ -17,7 +17,7 @@ from openapi_spec_validator import validate
 from prometheus_client.parser import text_string_to_metric_families
 
 import quickthaw
-from quickthaw.handlers.api import Request, Service, logs, openapi
+from quickthaw.handlers.api import Request, Service, logs, openapi, orders
 from quickthaw.handlers.api.deployment import Deployment
 from quickthaw.handlers.api.routes import CHAT, COMPLETIONS
 from quickthaw.model import engine_of
@@ -299,6 +299,14 @@ def test_a_fault_of_the_deployment_is_told_only_to_the_operator(tmp_path, monkey
     near, far = (send(service, ASK, is_local=each) for each in (True, False))
     assert (near.status, b"absent" in near.body) == (500, True)
     assert (far.status, b"absent" in far.body) == (500, False)
+
+
+@pytest.mark.parametrize("given", [{}, {"note": 1}, {"enable_thinking": True}])
+def test_no_reasoning_effort_joins_the_templates_other_variables(given):
+    order = orders.chat_order(ASK | {"reasoning_effort": "none", "chat_template_kwargs": given})
+    variables = order.options["chat_template_kwargs"]
+    assert variables.items() >= given.items()
+    assert variables["enable_thinking"] is ("enable_thinking" in given)
 
 
 def test_metrics(service):

@@ -24,6 +24,7 @@ from opentelemetry.semconv._incubating.metrics import gen_ai_metrics
 import quickthaw
 from quickthaw import QuickthawError, hookimpl
 from quickthaw.engine.scheduler import Scheduler
+from quickthaw.handlers.api import Request
 from quickthaw.plugins.telemetry import outbox, wanted_signals
 from quickthaw.plugins.telemetry.recorder import Recorder
 from quickthaw.thaw.restore import Restore
@@ -139,6 +140,14 @@ def test_the_metrics_are_those_of_a_model_server(service, collector):
     bounds = [point.explicit_bounds for point in (durations[0], tokens[0], first, each)]
     ends = [(own[0], own[-1]) for own in bounds]
     assert ends == [(0.01, 81.92), (1, 67108864), (0.001, 10), (0.01, 2.5)]
+
+
+def test_a_response_is_measured_as_a_chat(service, collector):
+    body = json.dumps({"input": "Hi", "max_output_tokens": 3}).encode
+    request = Request("POST", "/v1/responses", {}, body, is_local=True, may_freeze=True)
+    assert service.handle(request).status == 200
+    (duration,) = points(collector, "server.request.duration")
+    assert attributes(duration)["gen_ai.operation.name"] == "chat"
 
 
 def test_a_failure_is_reported_without_anything_that_was_sent(service, collector, monkeypatch):
