@@ -41,7 +41,8 @@ def llama_cpp_speed(path: str, threads: str, flash_attention: str, depth: str = 
         return sum(map(len, batches)) / (time.perf_counter() - started)
 
     prefill = speed([list(range(100, 100 + (int(depth) or 512)))], is_anew=True)
-    decode = speed([[i] for i in range(100, 164)], is_anew=not int(depth))
+    # One token over and over, as a random model answers us, so that both reuse their experts.
+    decode = speed([[100]] * 64, is_anew=not int(depth))
     print(json.dumps({"prefill": prefill, "decode": decode}))
 
 

@@ -44,8 +44,9 @@ def compare_on(model: str, work: Path) -> None:
             ("our quantizer", built["bytes"], quickthaw.load(folder, quant=kind, backend="cpu")),
         ):
             ours = divergences(source, loaded.logits(ids))
-            doubt = 2 * (ours - theirs).std() / len(ids) ** 0.5 / theirs.mean()
-            note = f"the ratio ± {doubt:.2f}, at {size / 1e6:.0f} MB"
+            residuals = ours - theirs * ours.mean() / theirs.mean()
+            doubt = 2 * residuals.std() / len(ids) ** 0.5 / theirs.mean()
+            note = f"the ratio ± {doubt:.2f} or more, at {size / 1e6:.0f} MB"
             row(label, 1e3 * ours.mean(), 1e3 * theirs.mean(), "<=1", note)
 
 

@@ -19,6 +19,8 @@ from pathlib import Path
 
 from compare import HERE, PEER, QUICKTHAW, cpu_name, heading, row, run
 
+from quickthaw.kernels.cpu import instruction_set
+
 REAL = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "1.7B")}
 RANDOM = ("qwen35", "qwen3moe")
 TYPES = ["Q4_0", "Q4_K_M", "Q8_0"]
@@ -47,18 +49,10 @@ def beside_a_busy_core(engine: Engine) -> Speeds:
             other.kill()
 
 
-class LlamaCpp:
-    """With flash attention on and off, until one of them has lost at both figures."""
-
-    def __init__(self, threads: int, depth: int) -> None:
-        self._threads, self._depth, self._settings = threads, depth, ["on", "off"]
-
-    def __call__(self, gguf: Path) -> Speeds:
-        command = [*PEER, "llama_cpp_speed", gguf, self._threads]
-        tried = {each: printed(*command, each, self._depth) for each in self._settings}
-        best = {key: max(each[key] for each in tried.values()) for key in ("decode", "prefill")}
-        self._settings = [each for each in tried if tried[each].items() & best.items()]
-        return best
+def llama_cpp(gguf: Path, threads: int, depth: int = 0) -> Speeds:
+    """The better of flash attention on and off, for each figure."""
+    tried = [printed(*PEER, "llama_cpp_speed", gguf, threads, on, depth) for on in ("on", "off")]
+    return {key: max(each[key] for each in tried) for key in ("decode", "prefill")}
 
 
 def in_turns(engines: list[Engine], rounds: int) -> list[Speeds]:
@@ -75,13 +69,13 @@ def show(ours: Speeds, theirs: Speeds, tokens: int, decode: float, prefill: floa
     row(f"prefill of {tokens}, tokens/s", ours["prefill"], theirs["prefill"], f">={prefill}")
 
 
-def compare_short(gguf: Path, is_real: bool, llama_cpp: LlamaCpp, arguments: Namespace) -> None:
+def compare_short(gguf: Path, is_real: bool, arguments: Namespace) -> None:
     flags = ["--backend=cpu", "--threads", arguments.threads, "--repeat=1", "--json"]
     ours = partial(printed, *QUICKTHAW, "bench", gguf, *flags)
     peers = [partial(llama_bench, each, gguf, arguments.threads) for each in arguments.peer]
     busy = [partial(beside_a_busy_core, ours)] * arguments.busy
     own, theirs, *others = in_turns(
-        [ours, partial(llama_cpp, gguf), *peers, *busy], arguments.rounds
+        [ours, partial(llama_cpp, gguf, arguments.threads), *peers, *busy], arguments.rounds
     )
     heading(f"{gguf.stem}: {gguf.stat().st_size / 1e6:.0f} MB", "llama.cpp")
     show(own, theirs, 512, *((1.5, 2.2) if is_real else (1.25, 1.5)))
@@ -93,10 +87,10 @@ def compare_short(gguf: Path, is_real: bool, llama_cpp: LlamaCpp, arguments: Nam
         show(others[-1] | {"bandwidth_share": 0}, own, 512, 0.4, 0.4)
 
 
-def compare_long(gguf: Path, llama_cpp: LlamaCpp, threads: int) -> None:
+def compare_long(gguf: Path, threads: int) -> None:
     ours = partial(printed, *PEER, "quickthaw_speed", gguf, threads, LONG)
-    own, theirs = in_turns([ours, partial(llama_cpp, gguf)], rounds=1)  # which lasts minutes
-    heading(f"{gguf.stem}, at {LONG:,} tokens", "llama.cpp")
+    own, theirs = in_turns([ours, partial(llama_cpp, gguf, threads, LONG)], rounds=1)
+    heading(f"{gguf.stem}, at {LONG:,} tokens, in one round", "llama.cpp")
     show(own, theirs, LONG, 1.3, 1.8)
 
 
@@ -132,16 +126,18 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, help="a folder for the files, to use them again")
     arguments = parser.parse_args()
 
+    if arguments.busy:  # or the process that spins would find a core of its own
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: arguments.threads])
     print(f"{cpu_name()}, {arguments.threads} threads, medians of {arguments.rounds} rounds")
+    print("quickthaw:", instruction_set())
     print("llama-cpp-python:", run(*PEER, "llama_cpp_info").output.strip())
     with workplace(arguments.keep) as work:
         for model in arguments.models:
-            short, long = (LlamaCpp(arguments.threads, depth) for depth in (0, LONG))
             for gguf in (gguf_of(model, kind, work) for kind in arguments.types):
                 run(*QUICKTHAW, "run", gguf, "--backend=cpu", "--raw", "Hi", "--max-tokens=1")
-                compare_short(gguf, model in REAL, short, arguments)
+                compare_short(gguf, model in REAL, arguments)
                 if arguments.long:
-                    compare_long(gguf, long, arguments.threads)
+                    compare_long(gguf, arguments.threads)
 
 
 if __name__ == "__main__":

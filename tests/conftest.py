@@ -39,15 +39,23 @@ def pytest_configure(config):
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that lacks a tool")
     parser.addoption("--gpu", action="store_true", help="let the kernels' tests use a GPU")
+    parser.addoption("--instruction-set", help="leave out the cases for the others")
     parser.addoption("--slow", action="store_true", help="run those that CI has no time for too")
     parser.addoption("--soak", type=int, default=1, help="above 1: more rounds, and every case")
 
 
 def pytest_collection_modifyitems(config, items):
     wanted = {"slow": config.getoption("--slow"), "soak": config.getoption("--soak") > 1}
-    for marker in (name for name, is_wanted in wanted.items() if not is_wanted):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker(marker)])
-        items[:] = [item for item in items if not item.get_closest_marker(marker)]
+    only = config.getoption("--instruction-set")
+
+    def is_wanted(item):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        if only and params.get("instruction_set", only) != only:
+            return False
+        return all(wanted.get(marker.name, True) for marker in item.iter_markers())
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, list(items))
     items.sort(key=lambda item: not item.get_closest_marker("long"))
 
 

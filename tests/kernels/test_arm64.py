@@ -70,12 +70,13 @@ def test_neon_and_a_cpu_that_lacks_its_dot_product(tmp_path):
 @pytest.mark.slow
 def test_the_zip_builds_a_model_and_answers_as_we_do(tmp_path):
     prefix, task = install_python(tmp_path / "python", "3.13"), tmp_path / "task"
-    cli("package", "acme/tiny", "--arch=arm64", "--python=3.13", "--out", tmp_path / "f.zip")
+    model = tiny.checkpoint(tmp_path / "model")
+    cli("package", model, "--arch=arm64", "--python=3.13", "--out", tmp_path / "f.zip")
     with zipfile.ZipFile(tmp_path / "f.zip") as archive:
         archive.extractall(task)
     assert_same_results(prefix, task, tmp_path)  # from zig's compiler, this time
 
-    model, options = tiny.checkpoint(tmp_path / "model"), {"max_tokens": 8, "temperature": 0}
+    options = {"max_tokens": 8, "temperature": 0}
     event = json.dumps({"messages": HELLO, **options})
     settings = {"QUICKTHAW_MODEL": str(model), "QUICKTHAW_CACHE": str(tmp_path / "cache")}
     lines = emulate(prefix, "neoverse-n1", [task], "-c", _INVOKE, event, **settings).splitlines()

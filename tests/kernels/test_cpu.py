@@ -29,7 +29,7 @@ def uses_integers(layout):
 @each_layout
 @pytest.mark.parametrize("tokens", [1, 2, 71])
 def test_a_product_is_exact_but_for_the_rounding_of_activations(instruction_set, layout, tokens):
-    runner, weights = start("cpu", OneProduct(rows=150, columns=512), layout)
+    runner, weights = start("cpu", OneProduct(rows=170, columns=512), layout)
     x = np.random.default_rng(tokens).normal(size=(tokens, 512)).astype(np.float32)
     seen = rounded_to_int8(x) if uses_integers(layout) else x
     products = runner.run(step(whole(TOKENS[:tokens]), embeddings=x)) - weights["matrix.bias"]
@@ -38,9 +38,9 @@ def test_a_product_is_exact_but_for_the_rounding_of_activations(instruction_set,
 
 @each_layout
 def test_a_product_is_the_same_in_every_tile(instruction_set, layout):
-    runner, _ = start("cpu", OneProduct(rows=70, columns=256), layout)
-    x = np.random.default_rng(0).normal(size=(13, 256)).astype(np.float32)
-    *fewer, most = (runner.run(step(whole(TOKENS[:n]), embeddings=x[:n])) for n in range(1, 14))
+    runner, _ = start("cpu", OneProduct(rows=170, columns=256), layout)
+    x = np.random.default_rng(0).normal(size=(15, 256)).astype(np.float32)
+    *fewer, most = (runner.run(step(whole(TOKENS[:n]), embeddings=x[:n])) for n in range(1, 16))
     for rows in fewer:
         np.testing.assert_array_equal(rows, most[: len(rows)])
 
@@ -77,7 +77,7 @@ def test_extreme_codes_do_not_overflow_the_16_bit_sums(instruction_set, layout, 
         return planes if layout.dense else planes._replace(codes=np.full_like(planes.codes, code))
 
     runner, weights = start("cpu", OneProduct(rows=16, columns=256), layout, edit=extreme)
-    for tokens in (1, 7):
+    for tokens in (1, 7, 13):
         x = np.full((tokens, 256), sign, np.float32)
         expected = x @ weights["matrix.weight"].T + weights["matrix.bias"]
         assert error(runner.run(step(whole(TOKENS[:tokens]), embeddings=x)), expected) < 1e-5

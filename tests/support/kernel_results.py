@@ -15,9 +15,10 @@ def results():
     x = np.random.default_rng(2).normal(size=(len(TOKENS), 256)).astype(np.float32)
     for layout in dict.fromkeys(LAYOUTS.values()):
         runner, _ = start("cpu", OneProduct(rows=50, columns=256), layout)
-        rows = [runner.run(step(whole(TOKENS[:n]), embeddings=x[:n])) for n in (1, 5)]
-        np.testing.assert_array_equal(rows[0], rows[1][:1])  # which drafts rely on
-        found[f"product {layout}"] = rows[1]
+        *fewer, most = (runner.run(step(whole(TOKENS[:n]), embeddings=x[:n])) for n in (1, 5, 15))
+        for rows in fewer:
+            np.testing.assert_array_equal(rows, most[: len(rows)])  # which drafts rely on
+        found[f"product {layout}"] = most
     for name, backend, model in (
         ("every op", "cpu", EveryOp(64, query_heads=4)),
         ("int8 cache", cpu.CpuBackend("int8"), EveryOp(64, query_heads=4)),

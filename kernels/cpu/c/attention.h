@@ -200,7 +200,7 @@ static void attend_tile(Tile *tile) {
     tile->stride = round_up(tile->end - tile->first, 2 * LANES);
 #define QUERIES(COUNT)                                                                             \
     case COUNT:                                                                                    \
-        if (tile->cache.op->is_int8)                                                             \
+        if (tile->cache.op->is_int8)                                                               \
             attend_queries(tile, COUNT, true);                                                     \
         else                                                                                       \
             attend_queries(tile, COUNT, false);                                                    \

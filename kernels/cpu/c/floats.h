@@ -105,9 +105,9 @@ static void tiled_product(const Matrix *matrix, const uint8_t *panel, const floa
 static void float_product(const Matrix *matrix, Panels panels, int first, int tokens, float *sums,
                           float *scratch) {
     const float *x = (const float *)matrix->input + first * stride_of(matrix->columns);
-    if (tokens == 1 && has_plain_table(matrix, 4)) {
+    if (tokens == 1 && has_table_of_16(matrix)) {
         table_streams(matrix, panels, x, sums, scratch, 4);
-    } else if (tokens == 1 && has_plain_table(matrix, 8)) {
+    } else if (tokens == 1 && is_plain_fp8(matrix)) {
         table_streams(matrix, panels, x, sums, scratch, 8);
     } else if (tokens == 1 && !matrix->bits) {
         UNROLLED for (FloatType each = FLOAT16; each <= FLOAT32; each++)

@@ -106,11 +106,11 @@ static void expand_scales(const Matrix *m, const uint8_t *panel, int repeats,
                 }
 }
 
-/* IQ4, NF4, FP4 and FP8 are such, and have kernels of their own. */
-INLINE bool has_plain_table(const Matrix *matrix, int bits) {
-    return (bits == 8 ? matrix->is_e4m3 : matrix->table && matrix->bits == bits) &&
-           !matrix->offset_kind && matrix->group % HALF_BLOCK == 0;
-}
+INLINE bool is_plain(const Matrix *m) { return !m->offset_kind && m->group % HALF_BLOCK == 0; }
+
+/* Two kinds of table have kernels of their own. The first is that of IQ4, NF4 and FP4. */
+INLINE bool has_table_of_16(const Matrix *m) { return m->table && m->bits == 4 && is_plain(m); }
+INLINE bool is_plain_fp8(const Matrix *m) { return m->is_e4m3 && is_plain(m); }
 
 /* Of each lane's highest byte. A subnormal is first read as if it had a leading one. */
 INLINE Floats from_e4m3(Words codes) {
@@ -171,9 +171,9 @@ static void expand_codes(const Matrix *matrix, const uint8_t *panel, float *rest
 /* Any panel as floats [column][row]. `scratch` holds two more arrays of that size. */
 static void expand_weights(const Matrix *matrix, const uint8_t *panel, float *restrict weights,
                            float *restrict scratch) {
-    if (has_plain_table(matrix, 4))
+    if (has_table_of_16(matrix))
         expand_table(matrix, panel, weights, scratch, 4);
-    else if (has_plain_table(matrix, 8))
+    else if (is_plain_fp8(matrix))
         expand_table(matrix, panel, weights, scratch, 8);
     else if (matrix->bits)
         expand_codes(matrix, panel, weights, scratch);

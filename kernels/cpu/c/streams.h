@@ -12,11 +12,11 @@ typedef struct {
 
 typedef Floats Totals[STREAMS * FEW_TOKENS][SLICES]; /* by stream, and then by token */
 
-INLINE void clear(Totals totals, Tokens x) {
+INLINE void clear_totals(Totals totals, Tokens x) {
     memset(totals, 0, STREAMS * x.count * sizeof *totals);
 }
 
-INLINE void keep(Totals totals, Tokens x, float *sums) {
+INLINE void store_totals(Totals totals, Tokens x, float *sums) {
     memcpy(sums, totals, STREAMS * x.count * sizeof *totals);
 }
 
@@ -32,14 +32,14 @@ INLINE void add_to_each(Totals totals, int stream, const Operands *w, int b, Tok
  * Fetching that one's scales earlier is slower: it upsets the hardware's own prefetching. */
 INLINE void integer_streams(const Operands *w, int count, Tokens x, float *sums, Form form) {
     Totals totals;
-    clear(totals, x);
+    clear_totals(totals, x);
     for (int b = 0; b < w->blocks; b++)
         for (int p = 0; p < count; p++) {
             UNROLLED for (int line = 0; line < form.bits; line++)
                 __builtin_prefetch(w[p].codes + (b * form.bits + line) * LINE + PREFETCH_BYTES);
             add_to_each(totals, p, w + p, b, x, form);
         }
-    keep(totals, x, sums);
+    store_totals(totals, x, sums);
 }
 
 /* The same where each group of `blocks` has its scales before it, so that a stream is strictly in
@@ -47,7 +47,7 @@ INLINE void integer_streams(const Operands *w, int count, Tokens x, float *sums,
 INLINE void inline_streams(const Matrix *matrix, Panels panels, Tokens x, float *sums, int bits,
                            OffsetKind kind, int blocks) {
     Totals totals;
-    clear(totals, x);
+    clear_totals(totals, x);
     Floats shift = splat((float)(center_of(matrix) - matrix->zero));
     const int plane = PANEL * float_bytes(FLOAT16);
     const int header = plane + (kind == ZEROS ? PANEL : kind == LIKE_SCALES ? plane : 0);
@@ -76,7 +76,7 @@ INLINE void inline_streams(const Matrix *matrix, Panels panels, Tokens x, float 
                 add_to_each(totals, p, &w, 0, from_block(x, b), (Form){bits, BLOCK, bits == 8});
             }
         }
-    keep(totals, x, sums);
+    store_totals(totals, x, sums);
 }
 
 /* The same for GGML's K-quants, with each scale worked out as it is needed. A panel's scales come
@@ -90,7 +90,7 @@ INLINE void two_level_streams(const Matrix *matrix, Panels panels, Tokens x, flo
     const ptrdiff_t apart = (ptrdiff_t)panels.step * m.panel_bytes;
     const uint8_t *first = panel_at(matrix, panels.first);
     Totals totals;
-    clear(totals, x);
+    clear_totals(totals, x);
     Floats shift = splat((float)(center_of(matrix) - m.zero));
     for (int super = 0; super < m.columns / SUPERGROUP; super++) {
         Floats supers[STREAMS][2][SLICES];
@@ -120,7 +120,7 @@ INLINE void two_level_streams(const Matrix *matrix, Panels panels, Tokens x, flo
                 add_to_each(totals, p, &w, 0, from_block(x, b), form);
             }
     }
-    keep(totals, x, sums);
+    store_totals(totals, x, sums);
 }
 
 static void few_tokens(const Matrix *matrix, const Operands *w, int count, Tokens x, float *sums) {

@@ -8,7 +8,7 @@ enum {
     TILE = SLICES == 1 ? 6 : SLICES == 2 ? 3 : 2,
     /* Panels at a time, in integers. With one, loading the activations would set the pace. */
     TILE_PANELS = SLICES == 1 ? 2 : 1,
-    /* So many are bound by memory, and a core reads several distant streams faster than one. */
+    /* So few tokens are bound by memory, and a core reads distant streams faster than one. */
     FEW_TOKENS = 12,
 #ifdef WITH_VNNI
     STREAMS = 6, /* a tenth quicker than 3 on Ice Lake */
@@ -17,6 +17,9 @@ enum {
 #endif
     PREFETCH_BYTES = 640,
 };
+
+_Static_assert(FEW_TOKENS >= TILE, "integer tiles of under half the size are not compiled");
+_Static_assert(TILE_PANELS <= STREAMS, "tiles keep their operands where streams do");
 
 /* The panels first, first + step, and so on: streams, or else a tile's neighbours. */
 typedef struct {
@@ -39,7 +42,7 @@ INLINE void fetch(Ahead *ahead) {
         __builtin_prefetch(ahead->at, 0, 2);
 }
 
-/* Its size. Tiles are as even as can be: a small one leaves the multipliers waiting. */
+/* Returns a count of tokens. Tiles are even, since a small one leaves the multipliers waiting. */
 INLINE int next_tile(int tokens, Ahead *ahead) {
     if (ahead->at >= ahead->end)
         ahead->lines = 0;
