@@ -74,7 +74,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     bench = command("bench", "bench:bench", "measure prefill and decode, in tokens a second")
     _add_model(bench)
     _add_runtime(bench)
-    bench.add_argument("--repeat", type=int, default=3, metavar="N", help="default: 3")
+    bench.add_argument(
+        "--repeat", type=int, default=3, metavar="N", help="for the median; default: 3"
+    )
 
     inspect = command("inspect", "inspect:inspect", "describe a checkpoint or an artifact")
     _add_model(inspect)
@@ -301,7 +303,9 @@ def _add_context(parser: argparse.ArgumentParser) -> None:
         "--context", type=int, metavar="N", help="default: what fits (QUICKTHAW_CONTEXT)"
     )
     parser.add_argument(
-        "--kv-type", metavar="TYPE", help="the KV cache's: float16 or int8 (QUICKTHAW_KV_TYPE)"
+        "--kv-type",
+        metavar="TYPE",
+        help="the KV cache's: auto, float16 or int8 (QUICKTHAW_KV_TYPE)",
     )
 
 

@@ -78,7 +78,7 @@ def instruction_set() -> str:
     chosen = os.environ.get("QUICKTHAW_CPU", "").lower() or supported[0]
     if chosen not in supported:
         raise QuickthawError(
-            f"QUICKTHAW_CPU is {chosen!r}, which this CPU cannot run; "
+            f"QUICKTHAW_CPU is {chosen!r}, which is no instruction set of this CPU; "
             f"unset it, or use one of {', '.join(supported)}"
         )
     return chosen

@@ -1,6 +1,6 @@
 """llama.cpp's mixes: one K-quant, with more bits for the matrices that suffer most from it."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 
 from .layers import layer_count, layer_of
 
@@ -26,16 +26,24 @@ def _first_of_parts(parts: int) -> Where:
 class _Mix:
     """A rule is a module, its type and where that holds. The first that fits wins."""
 
-    revision = 1
+    revision = 2
     _HEAD = "q6k"
+    _SUPERGROUP = 256
+    _UNEVEN_Q4K = "q5_0"  # for rows that no supergroup fits. Our own fallback is smaller
 
     def __init__(self, base: str, *rules: tuple[str, str, Where]) -> None:
         self._base, self._rules = base, rules
-        self.types = {base, self._HEAD, *(kind for _, kind, _ in rules)}
+        self.types = {base, self._HEAD, self._UNEVEN_Q4K, *(kind for _, kind, _ in rules)}
 
-    def choose(self, matrices: Collection[str], head: str) -> dict[str, str]:
+    def choose(
+        self, matrices: Mapping[str, tuple[tuple[int, ...], str | None]], head: str
+    ) -> dict[str, str]:
         layers = layer_count(matrices)
-        return {name: self._type(name, layers) for name in matrices} | {head: self._HEAD}
+        chosen = {name: self._type(name, layers) for name in matrices}
+        for name, (shape, _) in matrices.items():
+            if chosen[name] == "q4k" and shape[-1] % self._SUPERGROUP:
+                chosen[name] = self._UNEVEN_Q4K
+        return chosen | {head: self._HEAD}
 
     def _type(self, name: str, layers: int) -> str:
         layer = layer_of(name)

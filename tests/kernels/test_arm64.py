@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 import sysconfig
 import zipfile
 from pathlib import Path
@@ -44,7 +43,7 @@ def emulate(prefix, processor, path, *arguments, **variables):
 
 def assert_same_results(prefix, site, folder):
     """Packages in pure Python that `site` lacks come from ours."""
-    path, saved = [site, ROOT / "tests", *filter(None, sys.path)], folder / "results.npz"
+    path, saved = [site, ROOT / "tests", sysconfig.get_path("purelib")], folder / "results.npz"
     expected = kernel_results.results()
     for processor, instruction_set in (("neoverse-n1", "neon"), ("cortex-a72", "portable")):
         chosen = emulate(prefix, processor, path, "-m", "support.kernel_results", saved)

@@ -34,8 +34,10 @@ def plan(folder, text, quant="q4k"):
 
 @pytest.mark.skipif(not shutil.which("llama-quantize"), reason="llama.cpp is not on PATH")
 @pytest.mark.parametrize("mix", sorted({*registry.mixes.names()} - {"dense-q8_0"}))
-def test_a_mix_chooses_as_llama_cpp_does(tmp_path, mix):
-    graph = graph_of(tie_word_embeddings=mix.endswith("s"))
+@pytest.mark.parametrize("width", [256, 128])
+def test_a_mix_chooses_as_llama_cpp_does(tmp_path, mix, width):
+    widths = {"hidden_size": width, "intermediate_size": width, "head_dim": width // 4}
+    graph = graph_of(tie_word_embeddings=mix.endswith("s"), num_attention_heads=4, **widths)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, LAYERS)
     ours = {
         names.get_name(name, [".weight"]): encoding
@@ -50,7 +52,7 @@ def test_a_mix_chooses_as_llama_cpp_does(tmp_path, mix):
     writer.add_head_count(4)
     writer.add_layer_norm_rms_eps(1e-5)
     for name in ours:
-        writer.add_tensor(name, np.ones((2, 256), np.float16))
+        writer.add_tensor(name, np.ones((2, width), np.float16))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
