@@ -13,7 +13,7 @@ from quickthaw.layout import Layout, Planes
 from quickthaw.step import Packed, Runner
 from quickthaw.tower import Tower
 
-INSTRUCTION_SETS = ("avx512vnni", "avx512", "avx2", "neon", "portable")  # best first
+INSTRUCTION_SETS = ("amx", "avx512vnni", "avx512", "avx2", "neon", "portable")  # best first
 
 
 class PanelBackend(Backend):
@@ -74,9 +74,9 @@ def instruction_set() -> str:
     """The best that this CPU has, unless `QUICKTHAW_CPU` names another."""
     from . import _native
 
-    supported = [name for name in INSTRUCTION_SETS if _native.supports(name)]
-    chosen = os.environ.get("QUICKTHAW_CPU", "").lower() or supported[0]
-    if chosen not in supported:
+    supported = filter(_native.supports, INSTRUCTION_SETS)  # lazily: asking for AMX turns it on
+    chosen = os.environ.get("QUICKTHAW_CPU", "").lower() or next(supported)
+    if not _native.supports(chosen):
         raise QuickthawError(
             f"QUICKTHAW_CPU is {chosen!r}, which is no instruction set of this CPU; "
             f"unset it, or use one of {', '.join(supported)}"

@@ -99,6 +99,7 @@ class Batch(Structure):
         *_fields(c_void_p, "tokens pages scratch"),
         ("scratch_bytes", c_int64),
         ("count", c_int32),
+        ("amx_product", c_void_p),
     )
 
 

@@ -11,20 +11,20 @@ from support import ROOT
 
 
 @functools.cache
-def emulated(name, folder):
-    """The same C, with SIMDe standing in for an instruction set that this CPU lacks."""
+def emulated(names, folder):
+    """The same C, with SIMDe standing in for instruction sets that this CPU lacks."""
     if subprocess.run(
         ["cc", "-E", "-"], input=b"#include <simde/simde-common.h>", capture_output=True
     ).returncode:
         pytest.skip("SIMDe's headers are not installed")
-    library, others = folder / f"{name}.so", set(cpu.INSTRUCTION_SETS) - {name}
+    library, others = folder / f"{names[0]}.so", set(cpu.INSTRUCTION_SETS) - set(names)
     native = ["-mavx2", "-mfma", "-mf16c"] if _native.supports("avx2") else []
     subprocess.run(
         [
             *("cc", "-shared", "-fPIC", "-O1", "-pthread", "-ffp-contract=off", "-Wno-psabi"),
             *("-include", ROOT / "tests/kernels/through_simde.h", *native),
             *(f"-I{sysconfig.get_path('include')}", "-o", library),
-            *(f"-Drun_{other}=run_{name}" for other in others),
+            *(f"-Drun_{other}=run_{names[0]}" for other in others),
             *(c for c in (ROOT / "kernels/cpu/c").glob("*.c") if c.stem not in others),
         ],
         check=True,
@@ -35,13 +35,27 @@ def emulated(name, folder):
     return module
 
 
-# SIMDe stands in for x86 alone. test_arm64.py has NEON on other machines.
-@pytest.fixture(params=[e for e in cpu.INSTRUCTION_SETS if e != "neon" or _native.supports(e)])
-def instruction_set(request, monkeypatch, tmp_path_factory):
-    """Forces each path in turn."""
-    monkeypatch.setenv("QUICKTHAW_CPU", request.param)
-    if not _native.supports(request.param):
-        kernels = emulated(request.param, tmp_path_factory.getbasetemp())
+@pytest.fixture
+def force(monkeypatch, tmp_path_factory):
+    """Makes runners use the instruction set of a name."""
+
+    def force(name):
+        monkeypatch.setenv("QUICKTHAW_CPU", name)
+        kernels = _native
+        if not _native.supports(name):
+            names = ("avx512vnni", "amx") if name in ("avx512vnni", "amx") else (name,)
+            kernels = emulated(names, tmp_path_factory.getbasetemp())
         for module in (cpu, runner):
             monkeypatch.setattr(module, "_native", kernels)
-    assert cpu.instruction_set() == request.param
+        assert cpu.instruction_set() == name
+
+    return force
+
+
+# On other machines, test_arm64.py has NEON, and one test holds AMX to the results of VNNI.
+@pytest.fixture(
+    params=[e for e in cpu.INSTRUCTION_SETS if e not in ("neon", "amx") or _native.supports(e)]
+)
+def instruction_set(request, force):
+    """Forces each path in turn."""
+    force(request.param)

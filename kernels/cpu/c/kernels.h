@@ -89,9 +89,9 @@ static void product_task(const void *argument, int index, int thread) {
     _Static_assert(STREAMS * FEW_TOKENS * PANEL <= MOST_SUMS, "streams use the same buffers");
     _Alignas(LINE) float sums[MOST_SUMS], ups[MOST_SUMS];
     bool gated = op->kind == GATED_PRODUCT;
-    product(matrix, panels, first, tokens, sums, scratch_of(job, thread));
+    product(job->batch, matrix, panels, first, tokens, sums, scratch_of(job, thread));
     if (gated)
-        product(matrix + 1, panels, first, tokens, ups, scratch_of(job, thread));
+        product(job->batch, matrix + 1, panels, first, tokens, ups, scratch_of(job, thread));
     for (int p = 0, i = 0; p < panels.count; p++)
         for (int t = first; t < first + tokens; t++) {
             size_t at = t * stride_of(matrix->rows) + (size_t)((own.first + p * own.step) * PANEL);

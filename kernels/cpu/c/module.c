@@ -9,7 +9,7 @@
 #include "pool.h"
 #include "program.h"
 
-typedef enum { AVX2, AVX512, AVX512_VNNI } X86Level;
+typedef enum { AVX2, AVX512, AVX512_VNNI, AMX } X86Level;
 
 #if HAS_X86_KERNELS && !defined(THROUGH_SIMDE)
 #include <cpuid.h>
@@ -26,11 +26,21 @@ static bool has_x86(X86Level level) {
         return false;
     if (level >= AVX512_VNNI && !(c & bit_AVX512VNNI))
         return false;
+    if (level >= AMX && (d >> 24 & 3) != 3) /* tiles and int8, which older headers do not name */
+        return false;
     __asm__ volatile("xgetbv" : "=a"(a), "=d"(d) : "c"(0)); /* the registers that the OS saves */
     return (a & saved) == saved;
 }
 #else
 #define has_x86(level) true
+#endif
+
+#if HAS_AMX_KERNELS && !defined(THROUGH_SIMDE)
+#include <sys/syscall.h>
+enum { ASK_FOR_REGISTERS = 0x1023, TILE_REGISTERS = 18 }; /* Linux lends them on request */
+#define MAY_USE_TILES (syscall(SYS_arch_prctl, ASK_FOR_REGISTERS, TILE_REGISTERS) == 0)
+#else
+#define MAY_USE_TILES true
 #endif
 
 #if HAS_NEON_KERNELS && defined(__linux__)
@@ -42,6 +52,10 @@ static bool has_x86(X86Level level) {
 
 /* NULL if this CPU cannot run them. */
 static RunOps *kernels_named(const char *name) {
+#if HAS_AMX_KERNELS
+    if (!strcmp(name, "amx") && has_x86(AMX) && MAY_USE_TILES)
+        return run_amx;
+#endif
 #if HAS_X86_KERNELS
     if (!strcmp(name, "avx512vnni") && has_x86(AVX512_VNNI))
         return run_avx512vnni;

@@ -169,8 +169,8 @@ static void expand_codes(const Matrix *matrix, const uint8_t *panel, float *rest
 }
 
 /* Any panel as floats [column][row]. `scratch` holds two more arrays of that size. */
-static void expand_weights(const Matrix *matrix, const uint8_t *panel, float *restrict weights,
-                           float *restrict scratch) {
+static inline void expand_weights(const Matrix *matrix, const uint8_t *panel,
+                                  float *restrict weights, float *restrict scratch) {
     if (has_table_of_16(matrix))
         expand_table(matrix, panel, weights, scratch, 4);
     else if (is_plain_fp8(matrix))

@@ -5,10 +5,15 @@
 #include "floats.h"
 #include "integers.h"
 
-/* Fills sums [panel][token][row], bias included. */
-static void product(const Matrix *matrix, Panels panels, int first, int tokens, float *sums,
-                    float *scratch) {
-    (matrix->span ? integer_product : float_product)(matrix, panels, first, tokens, sums, scratch);
+/* A Product, bias included. */
+static void product(const Batch *batch, const Matrix *matrix, Panels panels, int first, int tokens,
+                    float *sums, float *scratch) {
+    if (!matrix->span)
+        float_product(matrix, panels, first, tokens, sums, scratch);
+    else if (batch->amx_product && tokens >= AMX_TOKENS)
+        batch->amx_product(matrix, panels, first, tokens, sums, scratch);
+    else
+        integer_product(matrix, panels, first, tokens, sums, scratch);
     for (int p = 0; matrix->bias && p < panels.count; p++, sums += tokens * PANEL) {
         const float *bias = matrix->bias + (panels.first + p * panels.step) * PANEL;
         for (int i = 0; i < tokens * PANEL; i += LANES)

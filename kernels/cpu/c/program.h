@@ -11,6 +11,14 @@
 #define HAS_X86_KERNELS 0
 #endif
 
+/* Compilers have these headers from gcc 11 and clang 12. */
+#if defined(THROUGH_SIMDE) || (HAS_X86_KERNELS && defined(__linux__) &&                            \
+                               (__has_include(<amxtileintrin.h>) || __has_include(<amxintrin.h>)))
+#define HAS_AMX_KERNELS 1
+#else
+#define HAS_AMX_KERNELS 0
+#endif
+
 #if defined(__aarch64__) && (defined(__linux__) || defined(__APPLE__))
 #define HAS_NEON_KERNELS 1
 #else
@@ -23,7 +31,7 @@ enum {
     BLOCK = 32,      /* activations that share a scale */
     PAGE = 32,       /* tokens in a page of the KV cache */
     VALUE_ALIGNMENT = 32, /* a cached value is padded to a multiple of this */
-    TOKEN_GROUP = 66,     /* tokens that a panel is unpacked once for */
+    TOKEN_GROUP = 64,     /* tokens that a panel is unpacked once for */
     QUERY_TILE = 6,       /* queries that share a pass over the cache */
     STATE_COLUMNS = 32,   /* of a delta rule's state, in a tile that stays in the nearest cache */
     MOST_TOKENS = 256,    /* in a step */
@@ -144,12 +152,22 @@ typedef struct {
     int32_t slot, source;  /* as in its Span */
 } Token;
 
+/* The panels first, first + step, and so on: streams, or else a tile's neighbours. */
+typedef struct {
+    int first, step, count;
+} Panels;
+
+/* Fills sums [panel][token][row]. */
+typedef void Product(const Matrix *matrix, Panels panels, int first, int tokens, float *sums,
+                     float *scratch);
+
 typedef struct {
     const Token *tokens;
     const int32_t *pages;
     uint8_t *scratch;
     int64_t scratch_bytes; /* for each thread */
     int32_t count;
+    Product *amx_product; /* NULL, unless run_amx sets it */
 } Batch;
 
 static inline int round_up(int value, int multiple) {
@@ -171,6 +189,6 @@ typedef struct Pool Pool;
 typedef void RunOps(Pool *pool, const Op *ops, int count, const Batch *batch);
 
 /* One source, compiled for each instruction set. */
-RunOps run_portable, run_avx2, run_avx512, run_avx512vnni, run_neon;
+RunOps run_portable, run_avx2, run_avx512, run_avx512vnni, run_amx, run_neon;
 
 void pack_codes(const uint8_t *codes, const Matrix *matrix, uint8_t *panels);

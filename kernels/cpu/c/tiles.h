@@ -16,15 +16,11 @@ enum {
     STREAMS = 3,
 #endif
     PREFETCH_BYTES = 640,
+    AMX_TOKENS = 24, /* with fewer, a second tile of 16 would be mostly wasted */
 };
 
 _Static_assert(FEW_TOKENS >= TILE, "integer tiles of under half the size are not compiled");
 _Static_assert(TILE_PANELS <= STREAMS, "tiles keep their operands where streams do");
-
-/* The panels first, first + step, and so on: streams, or else a tile's neighbours. */
-typedef struct {
-    int first, step, count;
-} Panels;
 
 /* Brings the next panels into the cache, a little with each block, so that neither waits. */
 typedef struct {
