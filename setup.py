@@ -2,11 +2,20 @@
 
 import os
 import runpy
+import subprocess
+import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, setup
 
 C = runpy.run_path("infra/extensions.py")
+
+
+def assembles_amx() -> bool:
+    """gcc 11 may stand before an assembler that is too old, which no macro shows."""
+    compiler = os.environ.get("CC") or sysconfig.get_config_var("CC")
+    command = f"echo tilerelease | {compiler} -c -x assembler -o {os.devnull} -"
+    return subprocess.run(command, shell=True, capture_output=True).returncode == 0
 
 
 def extension(name: str, folder: str) -> Extension:
@@ -16,7 +25,7 @@ def extension(name: str, folder: str) -> Extension:
         depends=sorted(map(str, Path(folder).glob("*.h"))),
         define_macros=[("Py_LIMITED_API", C["LIMITED_API"])],
         py_limited_api=True,
-        extra_compile_args=C["FLAGS"],
+        extra_compile_args=C["FLAGS"] + ([] if assembles_amx() else ["-DWITHOUT_AMX"]),
         extra_link_args=["-pthread"],
         # With no compiler the package still installs, and says what to do when C is needed.
         optional=not os.environ.get("QUICKTHAW_REQUIRE_C"),

@@ -78,7 +78,7 @@ def instruction_set() -> str:
     chosen = os.environ.get("QUICKTHAW_CPU", "").lower() or next(supported)
     if not _native.supports(chosen):
         raise QuickthawError(
-            f"QUICKTHAW_CPU is {chosen!r}, which is no instruction set of this CPU; "
+            f"QUICKTHAW_CPU is {chosen!r}, which this CPU, system or build cannot run; "
             f"unset it, or use one of {', '.join(supported)}"
         )
     return chosen

@@ -39,10 +39,10 @@ def emulated(names, folder):
 def force(monkeypatch, tmp_path_factory):
     """Makes runners use the instruction set of a name."""
 
-    def force(name):
+    def force(name, emulate=False):
         monkeypatch.setenv("QUICKTHAW_CPU", name)
         kernels = _native
-        if not _native.supports(name):
+        if emulate or not _native.supports(name):
             names = ("avx512vnni", "amx") if name in ("avx512vnni", "amx") else (name,)
             kernels = emulated(names, tmp_path_factory.getbasetemp())
         for module in (cpu, runner):
@@ -52,7 +52,7 @@ def force(monkeypatch, tmp_path_factory):
     return force
 
 
-# On other machines, test_arm64.py has NEON, and one test holds AMX to the results of VNNI.
+# On other machines, test_arm64.py has NEON, and test_amx.py holds AMX to the results of VNNI.
 @pytest.fixture(
     params=[e for e in cpu.INSTRUCTION_SETS if e not in ("neon", "amx") or _native.supports(e)]
 )

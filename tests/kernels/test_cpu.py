@@ -45,20 +45,6 @@ def test_a_product_is_the_same_in_every_tile(instruction_set, layout):
         np.testing.assert_array_equal(rows, most[: len(rows)])
 
 
-@pytest.mark.parametrize("columns", [32, 96, 256])
-def test_amx_gives_the_bits_of_vnni(force, columns):
-    x = np.random.default_rng(0).normal(size=(97, columns)).astype(np.float32)
-    for layout in filter(uses_integers, dict.fromkeys(LAYOUTS.values())):
-        if columns % (layout.supergroup or layout.group):
-            continue
-        products = []
-        for name in ("avx512vnni", "amx"):
-            force(name)
-            runner, _ = start("cpu", OneProduct(rows=40, columns=columns), layout)
-            products.append(runner.run(step(whole(TOKENS[: len(x)]), embeddings=x)))
-        np.testing.assert_array_equal(*products, err_msg=str(layout))
-
-
 def test_every_code_of_fp8(instruction_set):
     layout = registry.quantizations["grouped-8-32-e4m3-f32"].layout
     assert packing.describe(layout, 256, 32).is_e4m3
@@ -125,8 +111,8 @@ def test_the_instruction_sets_are_those_that_the_system_reports():
     flags = set(Path("/proc/cpuinfo").read_text().split())
     needs = {"avx2": {"avx2", "fma"}, "avx512": {"avx512bw", "avx512vl"}, "neon": {"asimddp"}}
     needs["avx512vnni"] = needs["avx512"] | {"avx512_vnni"}
-    needs["amx"] = needs["avx512vnni"] | {"amx_int8"}
     assert {n: _native.supports(n) for n in needs} == {n: needs[n] <= flags for n in needs}
+    assert "amx_int8" in flags or not _native.supports("amx")  # it needs a recent compiler too
 
 
 def test_an_unknown_instruction_set_is_refused(monkeypatch):

@@ -42,6 +42,7 @@ static _Thread_local struct {
         int32_t sums[16];
     } rows[8][16];
 } amx __attribute__((unused));
+__attribute__((weak)) long tile_products;
 
 #define EACH_ROW(tile) for (int row = 0; row < amx.shapes.rows[tile]; row++)
 #define _tile_loadconfig(address) memcpy(&amx.shapes, address, sizeof amx.shapes)
@@ -54,6 +55,7 @@ static _Thread_local struct {
     EACH_ROW(tile)                                                                                 \
     memcpy((char *)(base) + row * (stride), &amx.rows[tile][row], amx.shapes.row_bytes[tile])
 #define _tile_dpbssd(out, a, b)                                                                    \
+    tile_products++;                                                                               \
     EACH_ROW(out)                                                                                  \
     for (int k = 0; k < amx.shapes.row_bytes[a]; k++)                                              \
         for (int n = 0; n < amx.shapes.row_bytes[out] / 4; n++)                                    \

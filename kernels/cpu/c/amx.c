@@ -1,14 +1,16 @@
 /* The VNNI kernels, with integer products of many tokens on Intel's tile unit. It sums one span at
  * a time, and the vectors scale those sums as add_block does, so the results have the same bits. */
 #define VECTOR_BYTES 64
+#define WITH_VNNI
 #include "target.h"
 
 #if HAS_AMX_KERNELS
-BEGIN_TARGET("amx-tile,amx-int8,avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c")
+BEGIN_TARGET("amx-tile,amx-int8,avx512vnni,avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c")
 #include "block.h"
 
 enum { TOKENS = 16 }; /* the rows of a tile */
-_Static_assert(TOKEN_GROUP % TOKENS == 0 && (int)AMX_TOKENS >= TOKENS, "tiles are always full");
+_Static_assert((int)AMX_TOKENS >= TOKENS, "a run fills at least one tile");
+_Static_assert(TOKEN_GROUP % TOKENS == 0, "a whole group repeats no token");
 
 typedef int8_t Bytes __attribute__((vector_size(VECTOR_BYTES)));
 

@@ -12,8 +12,9 @@
 #endif
 
 /* Compilers have these headers from gcc 11 and clang 12. */
-#if defined(THROUGH_SIMDE) || (HAS_X86_KERNELS && defined(__linux__) &&                            \
-                               (__has_include(<amxtileintrin.h>) || __has_include(<amxintrin.h>)))
+#if defined(THROUGH_SIMDE) ||                                                                      \
+    (HAS_X86_KERNELS && defined(__linux__) && !defined(WITHOUT_AMX) &&                             \
+     (__has_include(<amxtileintrin.h>) || __has_include(<amxintrin.h>)))
 #define HAS_AMX_KERNELS 1
 #else
 #define HAS_AMX_KERNELS 0
@@ -188,7 +189,7 @@ static inline int block_at(const Matrix *matrix, int block) {
 typedef struct Pool Pool;
 typedef void RunOps(Pool *pool, const Op *ops, int count, const Batch *batch);
 
-/* One source, compiled for each instruction set. */
+/* One source, compiled for each instruction set. run_amx adds to run_avx512vnni. */
 RunOps run_portable, run_avx2, run_avx512, run_avx512vnni, run_amx, run_neon;
 
 void pack_codes(const uint8_t *codes, const Matrix *matrix, uint8_t *panels);

@@ -1,4 +1,4 @@
-/* All that differs between instruction sets. The rest is written with the compiler's own vector
+/* All that differs between sets of vectors. The rest is written with the compiler's own vector
  * operators, at the width that VECTOR_BYTES gives. */
 #pragma once
 

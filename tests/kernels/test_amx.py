@@ -1,0 +1,67 @@
+import ctypes
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from quickthaw.kernels import cpu
+from support.graphs import LAYOUTS, OneProduct, start, step, whole
+
+
+def product(layout, columns, tokens):
+    x = np.random.default_rng(0).normal(size=(tokens, columns)).astype(np.float32)
+    runner, _ = start("cpu", OneProduct(rows=40, columns=columns), layout, threads=1)
+    return runner.run(step(whole([0] * tokens), embeddings=x))
+
+
+@pytest.mark.native
+def test_amx_gives_the_bits_of_vnni(force):
+    shapes = [
+        (layout, columns)
+        for layout in dict.fromkeys(LAYOUTS.values())
+        for columns in (32, 96, 256)
+        if not layout.dense and columns % (layout.supergroup or layout.group) == 0
+    ]
+    force("avx512vnni")
+    expected = [product(*shape, tokens=97) for shape in shapes]
+    force("amx")
+    for shape, rows in zip(shapes, expected, strict=True):
+        assert product(*shape, tokens=97).tobytes() == rows.tobytes(), shape
+
+
+def test_tiles_take_over_at_24_tokens(force):
+    force("amx", emulate=True)
+    count = ctypes.c_long.in_dll(ctypes.CDLL(cpu._native.__file__), "tile_products")
+    count.value = 0
+    product(LAYOUTS["q4_0"], 64, tokens=23)
+    assert count.value == 0
+    product(LAYOUTS["q4_0"], 64, tokens=24)
+    assert count.value == 3 * 2 * 2  # panels, blocks and tiles of tokens
+
+
+SMALL_SIGNAL_STACK = """
+import ctypes, struct
+from quickthaw.kernels.cpu import instruction_set
+
+room = ctypes.create_string_buffer(8192)
+def use_small_stack():
+    stack = struct.pack("PiN", ctypes.addressof(room), 0, len(room))
+    assert ctypes.CDLL(None).sigaltstack(stack, None) == 0
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lends the tiles")
+@pytest.mark.parametrize(
+    ("named", "program"),
+    [
+        ("", "use_small_stack(); assert instruction_set() != 'amx'"),
+        ("portable", "instruction_set(); use_small_stack()"),
+    ],
+    ids=["refused", "never asked for"],
+)
+def test_a_program_with_a_small_signal_stack_does_without_tiles(named, program):
+    command = [sys.executable, "-P", "-c", SMALL_SIGNAL_STACK + program]
+    ended = subprocess.run(command, env=os.environ | {"QUICKTHAW_CPU": named}, capture_output=True)
+    assert ended.returncode == 0, ended.stderr
