@@ -70,6 +70,20 @@ INLINE Panels panels_of(const Matrix *matrix, const Batch *batch, int task) {
     return (Panels){task * TILE_PANELS, 1, least(TILE_PANELS, all - task * TILE_PANELS)};
 }
 
+INLINE size_t output_at(const Matrix *matrix, Panels panels, int p, int token) {
+    return token * stride_of(matrix->rows) + (size_t)((panels.first + p * panels.step) * PANEL);
+}
+
+/* Each token's sums go to a line of their own, which no hardware sees coming. */
+INLINE void fetch_outputs(const Op *op, const Matrix *matrix, Panels panels, Run run) {
+    for (int p = 0; p < panels.count; p++)
+        for (int t = run.first; t < run.first + run.count; t++) {
+            __builtin_prefetch(matrix->output + output_at(matrix, panels, p, t), 1, 2);
+            if (op->other)
+                __builtin_prefetch(op->other + output_at(matrix, panels, p, t), 0, 2);
+        }
+}
+
 /* Some panels for one run. The tasks of the op's matrices are numbered in a row. */
 static void product_task(const void *argument, int index, int thread) {
     const Job *job = argument;
@@ -84,6 +98,7 @@ static void product_task(const void *argument, int index, int thread) {
         task -= tasks_of(matrix, job->batch);
     Panels own = panels_of(matrix, job->batch, task), panels = own;
     panels.first += run.expert * parts(matrix->rows, PANEL);
+    fetch_outputs(op, matrix, own, run);
 
     enum { MOST_SUMS = TILE_PANELS * TOKEN_GROUP * PANEL };
     _Static_assert(STREAMS * FEW_TOKENS * PANEL <= MOST_SUMS, "streams use the same buffers");
@@ -94,7 +109,7 @@ static void product_task(const void *argument, int index, int thread) {
         product(job->batch, matrix + 1, panels, first, tokens, ups, scratch_of(job, thread));
     for (int p = 0, i = 0; p < panels.count; p++)
         for (int t = first; t < first + tokens; t++) {
-            size_t at = t * stride_of(matrix->rows) + (size_t)((own.first + p * own.step) * PANEL);
+            size_t at = output_at(matrix, own, p, t);
             for (int s = 0; s < SLICES; s++, i += LANES, at += LANES) {
                 Floats result = load(sums + i);
                 if (gated)
