@@ -74,17 +74,17 @@ def compare_running(model: str, quant: str, work: Path, threads: int, rounds: in
     for _ in range(rounds):
         for engine in ("on", "ours", "off"):  # llama.cpp with and without flash attention
             if engine == "ours":
-                speeds, start = (
-                    run(*QUICKTHAW, "bench", *flags, "--repeat=1", "--json"),
-                    run(*answer),
-                )
+                speeds = run(*QUICKTHAW, "bench", *flags, "--repeat=1", "--json")
+                start = run(*answer)
+                # The same work, without the 400 MB that `bench` reads to measure the bandwidth.
+                working = run(*PEER, "quickthaw_speed", model, threads, 512, quant)
             else:
-                speeds = run(*PEER, "llama_cpp_speed", gguf, threads, engine)
+                speeds = working = run(*PEER, "llama_cpp_speed", gguf, threads, engine)
                 start = run(*PEER, "llama_cpp_answer", gguf, threads, engine, PROMPT)
             if "Paris" not in start.output:
                 sys.exit(f"a wrong answer ({engine}): {start.output!r}")
             figures = json.loads(speeds.output) | {"start": start.first_byte}
-            for name, value in (figures | {"peak": max(speeds.peak_mb, start.peak_mb)}).items():
+            for name, value in (figures | {"peak": max(working.peak_mb, start.peak_mb)}).items():
                 samples[engine, name].append(value)
 
     def medians(name: str, best=max) -> tuple[float, float]:

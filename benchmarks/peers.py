@@ -46,10 +46,10 @@ def llama_cpp_speed(path: str, threads: str, flash_attention: str, depth: str = 
     print(json.dumps({"prefill": prefill, "decode": decode}))
 
 
-def quickthaw_speed(path: str, threads: str, depth: str) -> None:
+def quickthaw_speed(path: str, threads: str, depth: str, quant: str | None = None) -> None:
     import quickthaw
 
-    model = quickthaw.load(path, backend="cpu", threads=int(threads))
+    model = quickthaw.load(path, quant=quant, backend="cpu", threads=int(threads))
     model.complete([0], max_tokens=1)
     plain = {"max_tokens": 65, "temperature": 0, "ignore_eos": True, "speculate": False}
     seconds = model.complete(range(100, 100 + int(depth)), **plain).timings
