@@ -36,8 +36,8 @@ class CpuRunner:
         self._engine = _native.start(instruction_set, threads)
         widest = max(weight.shape[-1] for weight in graph.weights.values() if weight.shape[1:])
         head = round_up(max((e.head_size for e in caches(graph)), default=0), VALUE_ALIGNMENT)
-        # For a panel as floats with its scales and offsets, or for attention's sums and weights.
-        scratch_floats = max(3 * PANEL * widest, QUERY_TILE * (head + pages.count * PAGE_TOKENS))
+        # For two panels as floats, with scales and offsets, or for attention's sums and weights.
+        scratch_floats = max(4 * PANEL * widest, QUERY_TILE * (head + pages.count * PAGE_TOKENS))
         self._scratch_bytes = round_up(4 * scratch_floats, LINE)
         self._scratch = Buffer(threads * self._scratch_bytes)
 

@@ -51,55 +51,80 @@ INLINE void table_streams(const Matrix *matrix, Panels panels, const float *x, f
     memcpy(sums, totals, sizeof totals);
 }
 
-INLINE void add_columns(Floats totals[][SLICES], const uint8_t *weights, FloatType type, int count,
-                        const float *x, size_t stride, int tokens) {
-    UNROLLED for (int column = 0; column < count; column++)
-        UNROLLED for (int s = 0; s < SLICES; s++) {
-            Floats weight = load_as(type, weights, (size_t)(column * PANEL + s * LANES));
+enum { TILE_VECTORS = TILE_PANELS * SLICES };
+
+/* A tile's panels, as floats of one type. */
+typedef struct {
+    const uint8_t *weights[TILE_PANELS];
+    Ahead ahead[TILE_PANELS];
+    int columns;
+} FloatPanels;
+
+INLINE void add_columns(Floats totals[][TILE_VECTORS], const FloatPanels *w, FloatType type,
+                        size_t first, int count, const float *x, int tokens) {
+    const size_t stride = stride_of(w->columns);
+    UNROLLED for (int i = 0; i < count; i++)
+        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
+            size_t column = first + (size_t)i, at = column * PANEL + (size_t)(v % SLICES * LANES);
+            Floats weight = load_as(type, w->weights[v / SLICES], at);
             UNROLLED for (int t = 0; t < tokens; t++)
-                totals[t][s] = multiply_add(weight, splat(x[t * stride + column]), totals[t][s]);
+                totals[t][v] = multiply_add(weight, splat(x[t * stride + column]), totals[t][v]);
         }
 }
 
-INLINE void float_tile(const uint8_t *weights, FloatType type, int columns, const float *x,
-                       float *restrict sums, int tokens, Ahead *ahead) {
-    enum { RUN = SLICES == 1 ? 8 : 2 }; /* enough to outweigh the loop's own work */
-    Floats totals[TILE][SLICES] = {0};
-    const size_t stride = stride_of(columns), bytes = (size_t)(PANEL * float_bytes(type));
-    for (int b = 0; b < columns / BLOCK; b++) {
-        fetch(ahead);
-        ROLLED for (int i = 0; i < BLOCK; i += RUN, x += RUN, weights += RUN * bytes)
-            add_columns(totals, weights, type, RUN, x, stride, tokens);
+/* A panel's sums start `apart` after the one before's. */
+INLINE void float_tile(FloatPanels *w, FloatType type, const float *x, float *restrict sums,
+                       int apart, int tokens) {
+    enum { RUN = SLICES == 1 ? 4 : 2 }; /* enough to outweigh the loop's own work */
+    Floats totals[TILE][TILE_VECTORS] = {0};
+    size_t column = 0;
+    for (int b = 0; b < w->columns / BLOCK; b++) {
+        UNROLLED for (int p = 0; p < TILE_PANELS; p++)
+            fetch(&w->ahead[p]);
+        ROLLED for (int i = 0; i < BLOCK; i += RUN, column += RUN)
+            add_columns(totals, w, type, column, RUN, x, tokens);
     }
-    ROLLED for (int i = 0; i < columns % BLOCK; i++, x++, weights += bytes)
-        add_columns(totals, weights, type, 1, x, stride, tokens);
+    ROLLED for (; column < (size_t)w->columns; column++)
+        add_columns(totals, w, type, column, 1, x, tokens);
     UNROLLED for (int t = 0; t < tokens; t++)
-        UNROLLED for (int s = 0; s < SLICES; s++)
-            store(sums + t * PANEL + s * LANES, totals[t][s]);
+        UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
+            store(sums + v / SLICES * apart + t * PANEL + v % SLICES * LANES, totals[t][v]);
 }
 
-INLINE void float_tiles(const uint8_t *weights, FloatType type, int columns, const float *x,
-                        float *sums, int tokens, Ahead ahead) {
-    size_t stride = stride_of(columns);
+INLINE void float_tiles(FloatPanels w, FloatType type, const float *x, float *sums, int tokens) {
+    const size_t stride = stride_of(w.columns);
+    const int apart = tokens * PANEL;
     for (int count; tokens; tokens -= count, x += count * stride, sums += count * PANEL) {
-        count = next_tile(tokens, &ahead);
+        UNROLLED for (int p = 0; p < TILE_PANELS; p++)
+            count = next_tile(tokens, &w.ahead[p]);
         UNROLLED for (int size = 1; size <= TILE; size++)
             if (size == count)
-                float_tile(weights, type, columns, x, sums, size, &ahead);
+                float_tile(&w, type, x, sums, apart, size);
     }
 }
 
-static void tiled_product(const Matrix *matrix, const uint8_t *panel, const float *x, int tokens,
+/* Of the first panels. A tile that lacks one repeats the last, and its sums go unused. */
+static void tiled_product(const Matrix *matrix, Panels panels, const float *x, int tokens,
                           float *sums, float *scratch) {
-    Ahead ahead = panels_after(matrix, panel, 1, parts(tokens, TILE));
-    FloatType type = matrix->float_type;
-    if (matrix->bits) {
-        expand_weights(matrix, panel, scratch, scratch + matrix->columns * PANEL);
-        panel = (const uint8_t *)scratch, type = FLOAT32;
+    FloatPanels w = {.columns = matrix->columns};
+    const int items = matrix->columns * PANEL;
+    const int neighbours = panels.step == 1 ? TILE_PANELS - 1 : 0; /* which need no fetching */
+    /* With AVX-512, widening 16-bit floats in every tile would cost a tenth of the speed. */
+    bool widens = SLICES == 1 && matrix->float_type != FLOAT32 && tokens > 2 * FEW_TOKENS;
+    bool expands = matrix->bits || widens;
+    for (int p = 0; p < TILE_PANELS; p++) {
+        int panel = panels.first + least(p, panels.count - 1) * panels.step;
+        w.weights[p] = panel_at(matrix, panel);
+        int passes = parts(tokens, TILE);
+        w.ahead[p] = panels_after(matrix, panel_at(matrix, panel + neighbours), 1, passes);
+        if (expands) {
+            expand_weights(matrix, w.weights[p], scratch + p * items, scratch + (p + 1) * items);
+            w.weights[p] = (const uint8_t *)(scratch + p * items);
+        }
     }
     UNROLLED for (FloatType each = FLOAT16; each <= FLOAT32; each++)
-        if (each == type)
-            float_tiles(panel, each, matrix->columns, x, sums, tokens, ahead);
+        if (each == (expands ? FLOAT32 : (FloatType)matrix->float_type))
+            float_tiles(w, each, x, sums, tokens);
 }
 
 static void float_product(const Matrix *matrix, Panels panels, int first, int tokens, float *sums,
@@ -114,9 +139,9 @@ static void float_product(const Matrix *matrix, Panels panels, int first, int to
             if (each == (FloatType)matrix->float_type)
                 dense_streams(matrix, panels, x, sums, each);
     } else {
-        for (int p = 0; p < panels.count; p++, sums += tokens * PANEL) {
-            const uint8_t *panel = panel_at(matrix, panels.first + p * panels.step);
-            tiled_product(matrix, panel, x, tokens, sums, scratch);
+        for (int p = 0; p < panels.count; p += TILE_PANELS) {
+            Panels rest = {panels.first + p * panels.step, panels.step, panels.count - p};
+            tiled_product(matrix, rest, x, tokens, sums + p * tokens * PANEL, scratch);
         }
     }
 }

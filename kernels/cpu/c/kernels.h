@@ -101,7 +101,7 @@ static void product_task(const void *argument, int index, int thread) {
     fetch_outputs(op, matrix, own, run);
 
     enum { MOST_SUMS = TILE_PANELS * TOKEN_GROUP * PANEL };
-    _Static_assert(STREAMS * FEW_TOKENS * PANEL <= MOST_SUMS, "streams use the same buffers");
+    _Static_assert((STREAMS + 1) * FEW_TOKENS * PANEL <= MOST_SUMS, "streams use these too");
     _Alignas(LINE) float sums[MOST_SUMS], ups[MOST_SUMS];
     bool gated = op->kind == GATED_PRODUCT;
     product(job->batch, matrix, panels, first, tokens, sums, scratch_of(job, thread));

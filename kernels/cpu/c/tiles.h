@@ -6,7 +6,7 @@
 enum {
     /* Tokens at a time: as many as the registers hold. */
     TILE = SLICES == 1 ? 6 : SLICES == 2 ? 3 : 2,
-    /* Panels at a time, in integers. With one, loading the activations would set the pace. */
+    /* Panels at a time. With one, loading the activations would set the pace. */
     TILE_PANELS = SLICES == 1 ? 2 : 1,
     /* So few tokens are bound by memory, and a core reads distant streams faster than one. */
     FEW_TOKENS = 12,
