@@ -1,5 +1,7 @@
+import fcntl
 import functools
 import importlib.util
+import os
 import subprocess
 import sysconfig
 
@@ -10,14 +12,12 @@ from quickthaw.kernels.cpu import _native, runner
 from support import ROOT
 
 
-@functools.cache
-def emulated(names, folder):
-    """The same C, with SIMDe standing in for instruction sets that this CPU lacks."""
+def build_through_simde(names, library):
     if subprocess.run(
         ["cc", "-E", "-"], input=b"#include <simde/simde-common.h>", capture_output=True
     ).returncode:
         pytest.skip("SIMDe's headers are not installed")
-    library, others = folder / f"{names[0]}.so", set(cpu.INSTRUCTION_SETS) - set(names)
+    others = set(cpu.INSTRUCTION_SETS) - set(names)
     native = ["-mavx2", "-mfma", "-mf16c"] if _native.supports("avx2") else []
     subprocess.run(
         [
@@ -29,6 +29,17 @@ def emulated(names, folder):
         ],
         check=True,
     )
+
+
+@functools.cache
+def emulated(names, folder):
+    """The same C, with SIMDe standing in for instruction sets that this CPU lacks."""
+    shared = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+    library = shared / f"{names[0]}.so"
+    with library.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # one worker builds for all
+        if not library.exists():
+            build_through_simde(names, library)
     spec = importlib.util.spec_from_file_location("_native", library)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
