@@ -18,6 +18,9 @@ def assembles_amx() -> bool:
     return subprocess.run(command, shell=True, capture_output=True).returncode == 0
 
 
+FLAGS = C["FLAGS"] + ([] if assembles_amx() else ["-DWITHOUT_AMX"])
+
+
 def extension(name: str, folder: str) -> Extension:
     return Extension(
         name,
@@ -25,7 +28,7 @@ def extension(name: str, folder: str) -> Extension:
         depends=sorted(map(str, Path(folder).glob("*.h"))),
         define_macros=[("Py_LIMITED_API", C["LIMITED_API"])],
         py_limited_api=True,
-        extra_compile_args=C["FLAGS"] + ([] if assembles_amx() else ["-DWITHOUT_AMX"]),
+        extra_compile_args=FLAGS,
         extra_link_args=["-pthread"],
         # With no compiler the package still installs, and says what to do when C is needed.
         optional=not os.environ.get("QUICKTHAW_REQUIRE_C"),

@@ -29,7 +29,7 @@ static const TileShapes WHOLE_BLOCKS = SHAPES(BLOCK), HALF_BLOCKS = SHAPES(HALF_
 
 INLINE void center_codes(const Matrix *matrix, const uint8_t *panel, int bits,
                          uint8_t *restrict bytes, Ahead *ahead) {
-    const int8_t center = (int8_t)(bits == 8 ? 0 : 1 << (bits - 1));
+    const int8_t center = (int8_t)(bits == 8 ? 0 : center_of(matrix));
     for (int b = 0; b < matrix->columns / BLOCK; b++) {
         fetch(ahead);
         const uint8_t *block = panel + block_at(matrix, b);
@@ -98,14 +98,19 @@ static void panel_product(const Matrix *matrix, const uint8_t *panel, const Bloc
     switch (matrix->bits) { EACH_NARROW_WIDTH(CENTER) CENTER(8) }
 
     Operands w = {codes, scratch, offsets, matrix->columns / BLOCK, STEPS * LINE};
+    bool halves = matrix->span < BLOCK;
     for (int done = 0; done < tokens; done += TOKENS) {
         int first = least(done, tokens - TOKENS); /* the last tile may repeat some tokens */
-        UNROLLED for (int form = 0; form < 4; form++) {
-            int span = form / 2 ? BLOCK : HALF_BLOCK;
-            if (span == matrix->span && form % 2 == !!offsets)
-                sixteen_tokens(w, x + first * w.blocks, sums + first * PANEL, span, form % 2,
-                               &ahead);
-        }
+        const Block *in = x + first * w.blocks;
+        float *out = sums + first * PANEL;
+        if (halves && offsets)
+            sixteen_tokens(w, in, out, HALF_BLOCK, true, &ahead);
+        else if (halves)
+            sixteen_tokens(w, in, out, HALF_BLOCK, false, &ahead);
+        else if (offsets)
+            sixteen_tokens(w, in, out, BLOCK, true, &ahead);
+        else
+            sixteen_tokens(w, in, out, BLOCK, false, &ahead);
     }
 }
 

@@ -33,7 +33,7 @@ INLINE void add_block(Floats *totals, const Operands *w, int panels, int b, cons
                       int tokens, Form form) {
     const int vectors = panels * SLICES;
     UNROLLED for (int half = 0; half < BLOCK / form.span; half++) {
-        Ints dots[TILE][TILE_PANELS * SLICES];
+        Ints dots[TILE][TILE_VECTORS];
         UNROLLED for (int t = 0; t < tokens; t++) {
             Ints start = (Ints)splat_word(&x[t * w->blocks + b].starts[half]);
             UNROLLED for (int v = 0; v < vectors; v++)
@@ -41,7 +41,7 @@ INLINE void add_block(Floats *totals, const Operands *w, int panels, int b, cons
         }
         UNROLLED for (int i = 0; i < form.span / 4; i++) {
             int step = half * form.span / 4 + i;
-            Words codes[TILE_PANELS * SLICES];
+            Words codes[TILE_VECTORS];
             UNROLLED for (int v = 0; v < vectors; v++) {
                 const uint8_t *block = w[v / SLICES].codes + b * w->block_step;
                 codes[v] = dot_codes(block, form, step, v % SLICES);

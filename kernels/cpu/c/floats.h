@@ -51,8 +51,6 @@ INLINE void table_streams(const Matrix *matrix, Panels panels, const float *x, f
     memcpy(sums, totals, sizeof totals);
 }
 
-enum { TILE_VECTORS = TILE_PANELS * SLICES };
-
 /* A tile's panels, as floats of one type. */
 typedef struct {
     const uint8_t *weights[TILE_PANELS];
@@ -60,23 +58,24 @@ typedef struct {
     int columns;
 } FloatPanels;
 
-INLINE void add_columns(Floats totals[][TILE_VECTORS], const FloatPanels *w, FloatType type,
-                        size_t first, int count, const float *x, int tokens) {
+INLINE void add_columns(Floats *totals, const FloatPanels *w, FloatType type, size_t first,
+                        int count, const float *x, int tokens) {
     const size_t stride = stride_of(w->columns);
     UNROLLED for (int i = 0; i < count; i++)
         UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
             size_t column = first + (size_t)i, at = column * PANEL + (size_t)(v % SLICES * LANES);
             Floats weight = load_as(type, w->weights[v / SLICES], at);
-            UNROLLED for (int t = 0; t < tokens; t++)
-                totals[t][v] = multiply_add(weight, splat(x[t * stride + column]), totals[t][v]);
+            UNROLLED for (int t = 0; t < tokens; t++) {
+                Floats *total = totals + t * TILE_VECTORS + v;
+                *total = multiply_add(weight, splat(x[t * stride + column]), *total);
+            }
         }
 }
 
-/* A panel's sums start `apart` after the one before's. */
 INLINE void float_tile(FloatPanels *w, FloatType type, const float *x, float *restrict sums,
                        int apart, int tokens) {
     enum { RUN = SLICES == 1 ? 4 : 2 }; /* enough to outweigh the loop's own work */
-    Floats totals[TILE][TILE_VECTORS] = {0};
+    Floats totals[TILE * TILE_VECTORS] = {0};
     size_t column = 0;
     for (int b = 0; b < w->columns / BLOCK; b++) {
         UNROLLED for (int p = 0; p < TILE_PANELS; p++)
@@ -86,9 +85,7 @@ INLINE void float_tile(FloatPanels *w, FloatType type, const float *x, float *re
     }
     ROLLED for (; column < (size_t)w->columns; column++)
         add_columns(totals, w, type, column, 1, x, tokens);
-    UNROLLED for (int t = 0; t < tokens; t++)
-        UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
-            store(sums + v / SLICES * apart + t * PANEL + v % SLICES * LANES, totals[t][v]);
+    store_tile(sums, apart, totals, tokens);
 }
 
 INLINE void float_tiles(FloatPanels w, FloatType type, const float *x, float *sums, int tokens) {
@@ -113,9 +110,12 @@ static void tiled_product(const Matrix *matrix, Panels panels, const float *x, i
     bool widens = SLICES == 1 && matrix->float_type != FLOAT32 && tokens > 2 * FEW_TOKENS;
     bool expands = matrix->bits || widens;
     for (int p = 0; p < TILE_PANELS; p++) {
-        int panel = panels.first + least(p, panels.count - 1) * panels.step;
+        if (p && p >= panels.count) {
+            w.weights[p] = w.weights[p - 1];
+            continue;
+        }
+        int panel = panels.first + p * panels.step, passes = parts(tokens, TILE);
         w.weights[p] = panel_at(matrix, panel);
-        int passes = parts(tokens, TILE);
         w.ahead[p] = panels_after(matrix, panel_at(matrix, panel + neighbours), 1, passes);
         if (expands) {
             expand_weights(matrix, w.weights[p], scratch + p * items, scratch + (p + 1) * items);

@@ -3,19 +3,14 @@
 
 #include "streams.h"
 
-/* A panel's sums start `apart` after the one before's. */
 INLINE void integer_tile(const Operands *w, const Block *x, float *sums, int apart, int tokens,
                          Form form, Ahead *ahead) {
-    enum { VECTORS = TILE_PANELS * SLICES };
-    Floats totals[TILE * VECTORS] = {0};
+    Floats totals[TILE * TILE_VECTORS] = {0};
     for (int b = 0; b < w->blocks; b++) {
         fetch(ahead);
         add_block(totals, w, TILE_PANELS, b, x, tokens, form);
     }
-    UNROLLED for (int t = 0; t < tokens; t++)
-        UNROLLED for (int v = 0; v < VECTORS; v++)
-            store(sums + v / SLICES * apart + t * PANEL + v % SLICES * LANES,
-                  totals[t * VECTORS + v]);
+    store_tile(sums, apart, totals, tokens);
 }
 
 /* Many tokens, over codes that are a byte each. */

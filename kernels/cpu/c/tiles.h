@@ -8,6 +8,7 @@ enum {
     TILE = SLICES == 1 ? 6 : SLICES == 2 ? 3 : 2,
     /* Panels at a time. With one, loading the activations would set the pace. */
     TILE_PANELS = SLICES == 1 ? 2 : 1,
+    TILE_VECTORS = TILE_PANELS * SLICES,
     /* So few tokens are bound by memory, and a core reads distant streams faster than one. */
     FEW_TOKENS = 12,
 #ifdef WITH_VNNI
@@ -36,6 +37,14 @@ INLINE Ahead panels_after(const Matrix *matrix, const uint8_t *panel, int count,
 INLINE void fetch(Ahead *ahead) {
     for (int line = 0; line < ahead->lines; line++, ahead->at += LINE)
         __builtin_prefetch(ahead->at, 0, 2);
+}
+
+/* `totals` has a row for each token. A panel's sums start `apart` after the one before's. */
+INLINE void store_tile(float *sums, int apart, const Floats *totals, int tokens) {
+    UNROLLED for (int t = 0; t < tokens; t++)
+        UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
+            store(sums + v / SLICES * apart + t * PANEL + v % SLICES * LANES,
+                  totals[t * TILE_VECTORS + v]);
 }
 
 /* Returns a count of tokens. Tiles are even, since a small one leaves the multipliers waiting. */
