@@ -258,12 +258,7 @@ class Scheduler:
         if sequence.sampler and not sequence.pending and not sequence.failure:
             sequence.observe = None
             sequence.extend(int(rows[0]) if rows.ndim == 1 else sequence.sampler(rows[0]))
-            # Each token is sampled as usual. A right draft only means that its logits are here.
-            for draft_token, logits in zip(chunk.draft, rows[1:], strict=True):
-                if sequence.has_ended or draft_token != sequence.tokens[-1]:
-                    break
-                sequence.cached += 1
-                sequence.extend(sequence.sampler(logits))
+            self.speculator.verify(chunk, rows[1:])
         elif not sequence.pending:
             sequence.has_ended = True
 

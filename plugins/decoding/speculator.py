@@ -1,4 +1,4 @@
-"""Decides which steps of a model verify draft tokens, how many, and from which proposer."""
+"""Decides which steps get draft tokens, how many and from which proposer, and verifies them."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from quickthaw import PagePolicy, Sampler, registered
 from quickthaw.config import LoadConfig
 from quickthaw.contracts.backend import Backend
+from quickthaw.contracts.quantization import Floats
 from quickthaw.contracts.step import PAGE_TOKENS
 from quickthaw.engine.batch import Chunk, ScheduledSequence
 from quickthaw.engine.runtime import ModelRuntime
@@ -67,6 +68,19 @@ class Speculator:
             each._replace(draft=self._draft(each.sequence, room)) if each.rows else each
             for each in chunks
         ]
+
+    def verify(self, chunk: Chunk, rows: Floats) -> None:
+        """Extends a sequence for as long as its draft was right. `rows` are the draft's logits.
+
+        Each token is sampled as usual. A right draft only means that its logits are already here.
+        """
+        sequence = chunk.sequence
+        assert sequence.sampler
+        for draft_token, logits in zip(chunk.draft, rows, strict=True):
+            if sequence.has_ended or draft_token != sequence.tokens[-1]:
+                break
+            sequence.cached += 1
+            sequence.extend(sequence.sampler(logits))
 
     def _draft(self, sequence: ScheduledSequence, room: int) -> Sequence[int]:
         length = len(sequence.tokens)
