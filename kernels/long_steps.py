@@ -37,7 +37,7 @@ def run_in_pieces(run: Callable[[Step], Floats], step: Step, graph: Graph) -> Fl
                 run(replace(piece, rows=_NO_ROWS))
         if layer != layers[-1]:
             pieces = [_passed_on(run, each) for each in pieces]
-    return np.concatenate([run(each) for each in pieces])
+    return np.concatenate([run(replace(each, hidden_states=step.hidden_states)) for each in pieces])
 
 
 def _passed_on(run: Callable[[Step], Floats], piece: Step) -> Step:

@@ -74,6 +74,8 @@ class ReferenceRunner:
             x[inputs.tensor(step.embeddings.rows)] = inputs.tensor(step.embeddings.values)
         for layer in layers:
             x = self._run_layer(layer, x, inputs)
+        if step.hidden_states is not None and layers.stop == graph.layers:
+            step.hidden_states.append(x.cpu().numpy())
         x = x[inputs.tensor(step.rows)]
         if layers.stop == graph.layers:
             inputs.keep_wanted_rows()

@@ -58,6 +58,7 @@ class Step:
     rows: Ints  # the tokens to return a result for
     layers: range | None = None  # None is all; to start later, `embeddings` give every row
     embeddings: Embeddings | None = None
+    hidden_states: list[Floats] | None = None  # gets the last layer's output for every token
 
 
 class Packed(NamedTuple):

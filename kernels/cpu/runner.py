@@ -79,6 +79,10 @@ class CpuRunner:
         if layers.stop < graph.layers:
             self._execute(first, end, batch, step)
             return self._view(graph.carried[layers.stop])[step.rows]
+        if step.hidden_states is not None:
+            self._execute(first, end, batch, step)
+            step.hidden_states.append(self._view(graph.carried[-1])[: batch.count].copy())
+            first = end
         tail = self._program.tail
         if not tail or tail.start < first or (np.diff(step.rows) < 0).any():
             tail = Tail(end, [self._program.buffers[graph.carried[-1]]])
