@@ -109,9 +109,11 @@ class TritonRunner:
             return work.body.read(rows, len(step.tokens), width)[step.rows]
         if not len(step.rows):
             self._execute(work, step, tiles)
+            self._read_hidden_states(work, step)
             return np.empty((0, graph.output.width), np.float32)
         head = self._begin_head(step, ())
         self._execute(work._replace(head=head), step, tiles)
+        self._read_hidden_states(work, step)
         logits = head.program.places[graph.layers][graph.output]
         return head.read(logits, len(step.rows), graph.output.width)
 
@@ -119,6 +121,7 @@ class TritonRunner:
         # All inputs are written first, since a copy would wait for the launches before it.
         (work, tiles), head = self._begin_layers(step), self._begin_head(step, draws)
         self._execute(work._replace(head=head, draws=True), step, tiles)
+        self._read_hidden_states(work, step)
         tokens = np.empty(len(draws), np.int32)
         self._device.read(head.address(head.program.drawn), tokens)
         return tokens
@@ -133,6 +136,12 @@ class TritonRunner:
         self._execute(_Work(body, range(stage, stage + 1)), step, tiles)
         leaving = cast(Tower, self._graph).leaving(stage)
         return {value: body.read(places[value], count, value.width) for value in leaving}
+
+    def _read_hidden_states(self, work: _Work, step: Step) -> None:
+        if step.hidden_states is not None:
+            last = self._graph.carried[-1]
+            rows = self._storage.carried[last]
+            step.hidden_states.append(work.body.read(rows, len(step.tokens), last.width))
 
     def _begin(self, step: Step) -> tuple[LoadedProgram, int]:
         """Uploads a step's inputs. Returns its program, and its number of attention tiles."""

@@ -81,6 +81,20 @@ def test_only_the_chosen_rows_come_back(backend, rows):
 
 
 @each_backend
+@pytest.mark.parametrize("rows", [[], [8]])
+def test_a_step_gives_every_tokens_hidden_states_on_request(backend, rows):
+    (runner, _), outputs = start(backend, EveryOp()), []
+    every = step(whole(TOKENS[:9]))
+    expected = runner.run(every)
+    asking = dataclasses.replace(every, rows=np.array(rows, np.int32), hidden_states=outputs)
+    np.testing.assert_allclose(runner.run(asking), expected[rows], atol=1e-5)
+    runner.run(step(whole(TOKENS[9:18])))  # which must not overwrite them
+    (hidden,) = outputs
+    only_the_head = step(whole(TOKENS[:9]), layers=range(3, 3), embeddings=hidden)
+    np.testing.assert_allclose(runner.run(only_the_head), expected, atol=1e-5)
+
+
+@each_backend
 def test_each_frequency_follows_its_own_axis(backend):
     plain, _ = start(backend, EveryOp())
     three_axes, _ = start(backend, EveryOp(axes=(2, 0, 2)))
