@@ -2,19 +2,20 @@
 
 import logging
 import time
-from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple, Protocol, cast
 
-from quickthaw import NotFound, QuickthawError, Store, Unavailable
+from quickthaw import NotFound, QuickthawError, Store, Unavailable, retry
 from quickthaw.artifact import records
+from quickthaw.artifact.stores import without_retries
 
 from ..app import json_text
 from . import streaming
 from .job import BATCH, Job, Output
 from .store import IdempotencyRecord, JobStore
 
-_MOST_COMPARED_BYTES = 32 << 20  # a conditional write holds both objects in memory
 _LONGEST_PAUSE = 900
 
 _log = logging.getLogger("quickthaw")
@@ -51,35 +52,51 @@ def try_publishing(store: JobStore, job: Job, least_pause: float) -> float | Non
 
 def write(store: JobStore, job: Job, url: str, content: bytes | Path) -> None:
     """Writes an object for a job, unless the job has lost its claim on it."""
-
-    def is_replaced() -> bool:
-        ticket = store.ticket(_key(url)) if job.input_version else None
-        return bool(ticket and ticket.job != job.id)
-
     bucket, key = streaming.in_store(url, store.open_other)
-    size = len(content) if isinstance(content, bytes) else content.stat().st_size
-    if job.input_version and size <= _MOST_COMPARED_BYTES and not _is_large(bucket, key):
-        small = content if isinstance(content, bytes) else content.read_bytes()
-        _write_unless(is_replaced, bucket, key, small)
-    elif not is_replaced():
+    if not job.input_version:
         bucket.write(key, content)
-
-
-def _write_unless(is_replaced: Callable[[], bool], bucket: Store, key: str, content: bytes) -> None:
-    """Writes conditionally, so that a later job's write after `is_replaced()` is kept."""
+        return
+    # A plugin's store may have only what `Store` asks for, and then needs the content in memory.
+    inner = without_retries(bucket)
+    writer = cast(_LargeObjects, inner) if hasattr(inner, "tag") else _InMemory(inner)
     for _ in range(records.ATTEMPTS):
-        try:
-            old, tag = bucket.read_tagged(key)
-        except NotFound:
-            old, tag = None, None
-        if old == content or is_replaced() or bucket.write_if(key, content, tag):
+        # The tag is read before the claim, so that a later job's write makes the condition false.
+        tag = retry(partial(writer.tag, key))
+        if (ticket := store.ticket(_key(url))) and ticket.job != job.id:
+            return
+        if tag and isinstance(content, bytes) and _holds(bucket, key, content):
+            return
+        if retry(partial(writer.write_if, key, content, tag)):
             return
     raise Unavailable(f"{key} in {bucket.url} keeps changing; try again later")
 
 
-def _is_large(bucket: Store, key: str) -> bool:
+class _LargeObjects(Protocol):
+    """Declares how the built-in stores replace an object of any size, in constant memory."""
+
+    def tag(self, key: str) -> str | None: ...
+
+    def write_if(self, key: str, content: bytes | Path, tag: str | None) -> bool: ...
+
+
+class _InMemory(NamedTuple):
+    """Gives any store the methods of `_LargeObjects`."""
+
+    store: Store
+
+    def tag(self, key: str) -> str | None:
+        with suppress(NotFound):
+            return self.store.read_tagged(key)[1]
+        return None
+
+    def write_if(self, key: str, content: bytes | Path, tag: str | None) -> bool:
+        whole = content if isinstance(content, bytes) else content.read_bytes()
+        return self.store.write_if(key, whole, tag)
+
+
+def _holds(bucket: Store, key: str, content: bytes) -> bool:
     with suppress(NotFound):
-        return bool(bucket.read(key, _MOST_COMPARED_BYTES, _MOST_COMPARED_BYTES + 1))
+        return bucket.read(key, 0, len(content) + 1) == content
     return False
 
 

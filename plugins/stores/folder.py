@@ -44,11 +44,24 @@ class FolderStore(Store):
         content = self.read(key)
         return content, blake3(content).hexdigest()
 
+    def tag(self, key: str) -> str | None:
+        """Returns the tag that `read_tagged` would, in constant memory, or None for no file."""
+        try:
+            with (self._root / key).open("rb") as file:
+                hashed = blake3()
+                while piece := file.read(1 << 20):
+                    hashed.update(piece)
+                return hashed.hexdigest()
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise self._failure("read", error) from error
+
     def write(self, key: str, content: bytes | Path) -> None:
         with self._staged(key, content) as staged:
             _rename_durably(staged, self._root / key)
 
-    def write_if(self, key: str, content: bytes, tag: str | None) -> bool:
+    def write_if(self, key: str, content: bytes | Path, tag: str | None) -> bool:
         """Writes the file if its tag is unchanged, with no lock that a stopped process could keep.
 
         A writer stages its file as a bid, deletes all other bids for the key, and only then
@@ -56,14 +69,14 @@ class FolderStore(Store):
         the tag, or has no bid left to rename.
         """
         with self._staged(key, content) as staged:
-            if self._tag(key) != tag:
+            if self.tag(key) != tag:
                 return False
             prefix = blake3(key.encode()).hexdigest(16)
             bid = staged.with_name(f"{prefix}-{staged.name}")
             staged.replace(bid)
             for rival in set(bid.parent.glob(f"{prefix}-*")) - {bid}:
                 rival.unlink(missing_ok=True)
-            if self._tag(key) != tag:
+            if self.tag(key) != tag:
                 bid.unlink(missing_ok=True)
                 return False
             _rename_durably(bid, self._root / key)
@@ -90,12 +103,6 @@ class FolderStore(Store):
                     status = path.stat()
                     key = path.relative_to(self._root).as_posix()
                     yield key, status.st_size, now - status.st_mtime
-
-    def _tag(self, key: str) -> str | None:
-        try:
-            return self.read_tagged(key)[1]
-        except NotFound:
-            return None
 
     def _now(self) -> float:
         """Returns the time by the file system's clock, which may differ on a network disk."""

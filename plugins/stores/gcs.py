@@ -78,20 +78,20 @@ class GcsStore(Store):
             return content, str(blob.generation)
         return b"", ""
 
+    def tag(self, key: str) -> str | None:
+        """Returns the generation of an object of any size, or None if there is no object."""
+        with suppress(NotFound), self._converting_errors("get", key):
+            (blob := self._blob(key)).reload(**_ONCE)
+            return str(blob.generation)
+        return None
+
     def write(self, key: str, content: bytes | Path) -> None:
         with self._converting_errors("create", key):
-            blob = self._blob(key)
-            blob.chunk_size = _CHUNK_BYTES
-            if isinstance(content, Path):
-                upload, size = blob.upload_from_filename, content.stat().st_size
-            else:
-                upload, size = blob.upload_from_string, len(content)
-            upload(content, "application/octet-stream", **_upload_options(size))
+            self._upload(key, content)
 
-    def write_if(self, key: str, content: bytes, tag: str | None) -> bool:
+    def write_if(self, key: str, content: bytes | Path, tag: str | None) -> bool:
         with self._converting_errors("create", key), suppress(exceptions.PreconditionFailed):
-            generation, options = 0 if tag is None else int(tag), _upload_options(len(content))
-            self._blob(key).upload_from_string(content, if_generation_match=generation, **options)
+            self._upload(key, content, if_generation_match=0 if tag is None else int(tag))
             return True
         return False
 
@@ -128,6 +128,15 @@ class GcsStore(Store):
     def _download(self, blob: Any, **span: int | None) -> bytes:
         """Downloads a blob without the client's checksum, since quickthaw verifies every byte."""
         return bytes(blob.download_as_bytes(raw_download=True, checksum=None, **span, **_ONCE))
+
+    def _upload(self, key: str, content: bytes | Path, **condition: int) -> None:
+        blob = self._blob(key)
+        blob.chunk_size = _CHUNK_BYTES
+        if isinstance(content, Path):
+            upload, size = blob.upload_from_filename, content.stat().st_size
+        else:
+            upload, size = blob.upload_from_string, len(content)
+        upload(content, "application/octet-stream", **condition, **_upload_options(size))
 
     def _blob(self, key: str) -> Any:
         return self._connected().bucket(self._name).blob(self._prefix + key)

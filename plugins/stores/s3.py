@@ -44,6 +44,10 @@ class S3Store(Store):
         content, tag = self._get(key, f"bytes={start}-{stop - 1}")
         return bytes(content), tag
 
+    def tag(self, key: str) -> str | None:
+        """Returns the ETag of an object of any size, or None if there is no object."""
+        return self._bucket().tag(self._prefix + key)
+
     def write(self, key: str, content: bytes | Path) -> None:
         # A reply waits for its stored response, even on a cold start.
         direct, key = self._direct, self._prefix + key
@@ -56,7 +60,7 @@ class S3Store(Store):
             return
         self._bucket().put(key, content)
 
-    def write_if(self, key: str, content: bytes, tag: str | None) -> bool:
+    def write_if(self, key: str, content: bytes | Path, tag: str | None) -> bool:
         return self._bucket().put_if(self._prefix + key, content, tag)
 
     def delete(self, key: str) -> None:

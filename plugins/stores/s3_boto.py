@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from functools import cached_property
 from pathlib import Path
@@ -66,6 +66,15 @@ class Bucket:
                 raise
             return reply["Body"].read(), reply.get("ETag", "")
 
+    def tag(self, key: str) -> str | None:
+        with self._converting_errors("s3:GetObject and s3:ListBucket", key):
+            try:
+                return str(self._client.head_object(Bucket=self._name, Key=key)["ETag"])
+            except exceptions.ClientError as error:
+                if _status(error) == 404:
+                    return None
+                raise
+
     def put(self, key: str, content: bytes | Path) -> None:
         with self._converting_errors("s3:PutObject", key):
             if isinstance(content, Path):
@@ -74,12 +83,15 @@ class Bucket:
             else:
                 self._writer(len(content)).put_object(Bucket=self._name, Key=key, Body=content)
 
-    def put_if(self, key: str, content: bytes, tag: str | None) -> bool:
+    def put_if(self, key: str, content: bytes | Path, tag: str | None) -> bool:
         condition = {"IfNoneMatch": "*"} if tag is None else {"IfMatch": tag}
         with self._converting_errors("s3:PutObject", key):
             try:
-                client = self._writer(len(content))
-                client.put_object(Bucket=self._name, Key=key, Body=content, **condition)
+                if isinstance(content, Path):
+                    self._put_file_if(key, content, condition)
+                else:
+                    client = self._writer(len(content))
+                    client.put_object(Bucket=self._name, Key=key, Body=content, **condition)
             except exceptions.ClientError as error:
                 if _status(error) == 412 or _code(error) == "NoSuchKey":
                     return False
@@ -119,6 +131,31 @@ class Bucket:
         style: Any = {"addressing_style": "virtual"} if is_aws else None
         with self._lock:
             return self._new_client(_CONFIG.merge(Config(signature_version="s3v4", s3=style)))
+
+    def _put_file_if(self, key: str, path: Path, condition: dict[str, str]) -> None:
+        """Uploads a file in one piece or in parts, since boto3's own upload takes no condition."""
+        client, place = (
+            self._writer(size := path.stat().st_size),
+            {"Bucket": self._name, "Key": key},
+        )
+        with path.open("rb") as file:
+            if size < _TRANSFER.multipart_threshold:
+                client.put_object(**place, Body=file, **condition)
+                return
+            place["UploadId"] = client.create_multipart_upload(**place)["UploadId"]
+            try:
+                parts: list[dict[str, Any]] = []
+                while piece := file.read(_TRANSFER.multipart_chunksize):
+                    number = len(parts) + 1
+                    tag = client.upload_part(**place, PartNumber=number, Body=piece)["ETag"]
+                    parts.append({"PartNumber": number, "ETag": tag})
+                client.complete_multipart_upload(
+                    **place, MultipartUpload={"Parts": parts}, **condition
+                )
+            except Exception:
+                with suppress(Exception):  # the first error says more
+                    client.abort_multipart_upload(**place)
+                raise
 
     def _writer(self, size: int) -> Any:
         """Returns the client whose timeouts suit an upload of `size` bytes."""

@@ -37,11 +37,11 @@ def storage():
             with turn:
                 if state.refusals and "/o" in self.path:  # the client also asks about the bucket
                     return self.reply(state.refusals.pop(0), b"{}")
-                if (
-                    wanted
-                    and [generation(json.loads(re.search(rb"\{.*?\}", body)[0])["name"])] != wanted
-                ):
-                    return self.reply(412, b"{}")
+                # The later requests of a resumable upload are PUTs, which name no object.
+                if wanted and self.command == "POST":
+                    name = json.loads(re.search(rb"\{.*?\}", body)[0])["name"]
+                    if [generation(name)] != wanted:
+                        return self.reply(412, b"{}")
                 status, content, headers = ask(self.command, self.path, body, self.headers)
                 if self.path.startswith("/download/"):
                     name = unquote(urlsplit(self.path).path.partition("/o/")[2])

@@ -45,9 +45,11 @@ def finish(jobs: JobService, batch: Job) -> Outcome:
     answered = sum(each.lines - each.failed for each in saved.values())
     result: Json = facts | {"completed": answered, "failed": sum(plan.sizes) - answered}
     if batch.caller != COMMAND_LINE:
+        # S3's ETag is a hash, so an output that repeated an older one would look like no change.
+        suffix = f"_{batch.id[-32:]}" if batch.input_version else ""
         with streaming.temporary_file() as output, streaming.temporary_file() as errors:
             for each in _in_order(parts, plan, saved, status):
-                (errors if each.error and not plan.output else output).write(each.output())
+                (errors if each.error and not plan.output else output).write(each.output(suffix))
             if plan.output:
                 output.flush()
                 outputs.write(jobs.store, batch, plan.output, Path(output.name))

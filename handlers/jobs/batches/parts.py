@@ -69,9 +69,10 @@ class Result(NamedTuple):
         error = {"code": code, "message": f"line {line.number}: {message}", "line": line.number}
         return cls(line.number, line.custom_id, error=json.dumps(error))
 
-    def output(self) -> bytes:
+    def output(self, id_suffix: str = "") -> bytes:
         """Returns the line of an output file."""
-        start = f'{{"id": "batch_req_{self.number}", "custom_id": {self.custom_id}, "response": '
+        id = f"batch_req_{self.number}{id_suffix}"
+        start = f'{{"id": "{id}", "custom_id": {self.custom_id}, "response": '
         end = f', "error": {self.error or "null"}}}\n'
         return b"".join((start.encode(), self.response or b"null", end.encode()))
 

@@ -16,10 +16,11 @@ from PIL import Image
 from standardwebhooks import Webhook
 
 from quickthaw import QuickthawError, registered
-from quickthaw.artifact.stores import RetryingStore, open_store
+from quickthaw.artifact.stores import open_store
 from quickthaw.handlers import hosting
 from quickthaw.handlers.aws_lambda import handler
 from quickthaw.handlers.jobs import outputs, streaming
+from quickthaw.plugins.stores.s3 import S3Store
 from quickthaw.plugins.triggers.bucket import templates
 from quickthaw.plugins.triggers.bucket.places import Places
 from support import ROOT, hosts, jobs, models, refusal, seeing, servers
@@ -195,19 +196,57 @@ def test_the_guides_direct_call_gives_a_result(bucket):
     assert bucket.results()["sky.png.json"]["status"] == "completed"
 
 
-def test_a_worker_that_stalls_before_its_write_cannot_replace_a_newer_result(bucket, monkeypatch):
+def before_output(monkeypatch, stall):
+    """Calls `stall` once, as a worker is about to send its first output."""
+    due = [stall]
+
+    def stalling(write):
+        def call(store, key, *rest):
+            if "/out/" in key and due:
+                due.pop()()
+            return write(store, key, *rest)
+
+        return call
+
+    for name in ("write", "write_if"):
+        monkeypatch.setattr(S3Store, name, stalling(getattr(S3Store, name)))
+    return due
+
+
+@pytest.mark.parametrize("has_tag", [True, False], ids=["built in", "plugin"])
+def test_a_worker_that_stalls_before_its_write_cannot_replace_a_newer_result(
+    bucket, monkeypatch, has_tag
+):
+    if not has_tag:
+        monkeypatch.delattr(S3Store, "tag")
     handler(bucket.put("a", b"old"))
-    write_if, newer = RetryingStore.write_if, [bucket.put("a", b"")]
-
-    def stalling(store, key, *rest):
-        if "/out/" in key and newer:
-            handler(newer.pop())
-        return write_if(store, key, *rest)
-
-    monkeypatch.setattr(RetryingStore, "write_if", stalling)
+    due = before_output(monkeypatch, lambda: handler(bucket.put("a", b"")))
     work()
-    assert not newer
+    assert not due
     assert bucket.results()["a.json"]["error"]["code"] == "empty_object"
+
+
+def test_nor_can_it_replace_a_large_output(bucket, monkeypatch):
+    large = {"Bucket": BUCKET, "Key": f"{bucket.root}/out/a.jsonl", "Body": bytes(33 << 20)}
+    bucket.client.put_object(**large)
+    handler(bucket.put("a.jsonl", json.dumps(LINE).encode()))
+    due = before_output(monkeypatch, lambda: handler(bucket.put("a.jsonl", b"")))
+    work()
+    assert not due
+    assert bucket.results()["a.jsonl"]["error"]["code"] == "invalid_file"
+
+
+def test_nor_a_newer_output_of_the_same_lines_as_the_one_before(bucket, monkeypatch):
+    def restore():
+        handler(bucket.put("a.jsonl", b"bad"))
+        jobs.work(hosting.service())
+
+    restore()
+    handler(bucket.put("a.jsonl", json.dumps(LINE).encode()))
+    due = before_output(monkeypatch, restore)
+    work()
+    assert not due
+    assert bucket.results()["a.jsonl"]["error"]["code"] == "invalid_request"
 
 
 def test_a_result_waits_for_a_bucket_that_refuses_it(bucket, receiver, monkeypatch, skip):

@@ -6,13 +6,18 @@ import quickthaw
 from quickthaw import NotFound, QuickthawError, Unavailable
 from quickthaw.artifact.stores import open_store
 from quickthaw.handlers.sdk import check_store
-from support import HELLO
+from support import HELLO, stores
 
 
 def test_gcs_passes_the_conformance_suite(gcs):
     report = check_store.check(gcs.store)
     assert (report.first_failure, len(report.stages)) == (None, 6)
     assert gcs.credentials == {None}
+
+
+@pytest.mark.parametrize("size", [9, 9 << 20])  # the larger is a resumable upload
+def test_a_file_is_written_conditionally(gcs, tmp_path, size):
+    stores.check_conditional_file(open_store(gcs.store).inner, tmp_path / "file", size)
 
 
 def test_a_model_is_built_into_gcs_and_restored_from_it(gcs, qwen2, monkeypatch):

@@ -14,6 +14,7 @@ from datetime import UTC, datetime
 
 import boto3
 import pytest
+from boto3.s3.transfer import TransferConfig
 from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.config import Config
@@ -25,7 +26,7 @@ from quickthaw.artifact.stores import open_store
 from quickthaw.contracts.store import retry
 from quickthaw.plugins.stores import buffers, s3_direct
 from quickthaw.plugins.stores.folder import FolderStore
-from support import HELLO, error, faults, refusal, servers
+from support import HELLO, error, faults, refusal, servers, stores
 
 ODD_KEY = "a/é +%20~*'(x)&=?#"
 
@@ -121,6 +122,18 @@ def test_conditional_writes_compare_tags(store):
     assert store.read("a/key") == b"three"
 
 
+def test_a_file_is_written_conditionally(store, tmp_path):
+    stores.check_conditional_file(store, tmp_path / "file", 9 << 20)
+
+
+def test_a_file_that_goes_to_s3_in_parts_is_too(s3_store, s3_endpoint, tmp_path, monkeypatch):
+    parts = TransferConfig(multipart_threshold=5 << 20, multipart_chunksize=5 << 20)
+    monkeypatch.setattr("quickthaw.plugins.stores.s3_boto._TRANSFER", parts)
+    stores.check_conditional_file(open_store(s3_store).inner, tmp_path / "file", 6 << 20)
+    left = servers.s3_client(s3_endpoint).list_multipart_uploads(Bucket=servers.BUCKET)
+    assert not left.get("Uploads")
+
+
 def test_racing_writers_have_one_winner(store):
     tag = None
     with ThreadPoolExecutor(16) as pool:
@@ -136,8 +149,8 @@ def test_a_folder_writer_stopped_after_comparing_blocks_and_undoes_nobody(tmp_pa
     class Stopped(FolderStore):
         looks = 0
 
-        def _tag(self, key):
-            tag, self.looks = super()._tag(key), self.looks + 1
+        def tag(self, key):
+            tag, self.looks = super().tag(key), self.looks + 1
             if self.looks == 2:
                 assert FolderStore(str(tmp_path)).write_if(key, b"rival", None)
             return tag
