@@ -1,6 +1,7 @@
 """Answers the routes of OpenAI's Files API, and streams a file's content both ways."""
 
 from collections.abc import Generator, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import chain, islice
 from typing import IO, Annotated, Any, Literal, Required, TypedDict
 
@@ -67,7 +68,7 @@ def _list(own: Files, query: Mapping[str, str]) -> Json:
         file = own.get(id)
         return file.view() if file and query.get("purpose") in (None, file.purpose) else None
 
-    return paging.page(own.ids(), view, query, _PAGE, _PAGE)
+    return paging.page(partial(paging.in_order, own.ids()), view, query, _PAGE, _PAGE)
 
 
 def _upload(own: Files, request: Request, length: str, seconds: float) -> Json:
@@ -76,8 +77,7 @@ def _upload(own: Files, request: Request, length: str, seconds: float) -> Json:
     with streaming.temporary_file() as content:
         filename, fields = _read_form(request, content)
         file = _new_file(fields, _Common, filename, content.tell(), seconds)
-        own.check_room(file.size)
-        own.add(file, content)
+        own.add_if_room(file, content)
     return file.view()
 
 
@@ -117,7 +117,6 @@ def _declare(own: Files, fields: Json, seconds: float) -> Json:
         )
     declared = validate(fields, Declared)
     file = _new_file(fields, Declared, declared["filename"], declared["bytes"], seconds)
-    own.check_room(file.size)
     file = file._replace(is_pending=True)
     return file.view() | {"upload_url": own.expect(file)}
 

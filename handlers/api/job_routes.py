@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 
 from quickthaw import ApiError
 
@@ -71,7 +72,7 @@ def _list(jobs: JobService, call: Call, kind: str, view: Callable[[Job], Json]) 
         return view(job) if job and not job.has_expired(time.time()) else None
 
     check_may_list(call)
-    ids = jobs.store.ids(call.caller.name, kind)
+    ids = partial(jobs.store.listing.ids, call.caller.name, kind)
     return Response.of(paging.page(ids, found, call.context.query))
 
 

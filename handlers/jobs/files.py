@@ -2,7 +2,8 @@
 
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import IO, Annotated, Literal, NamedTuple, TypedDict
 
 from msgspec import Meta
@@ -19,7 +20,9 @@ FILES = "jobs/files"
 
 _ID = re.compile("file-[0-9a-f]{32}")
 _CONTENT = ".jsonl"  # follows the key of a file's record
+_RESERVED = ".reserved-"  # follows that key too, and comes before a number of bytes
 _URL_SECONDS = 3600  # for which a presigned URL works
+_RESERVED_SECONDS = 2 * _URL_SECONDS  # an upload has only to begin while its URL works
 _MOST_FILES = 10_000  # of one caller
 _FILE_MB = Setting("FILE_MB", 512.0, least=0.001)
 _CALLER_FILES_GB = Setting("CALLER_FILES_GB", 20.0)
@@ -60,13 +63,9 @@ def new_file(filename: str, purpose: str, size: int, seconds: float) -> File:
 
 
 def check_size(size: int) -> None:
-    if size > _largest():
+    if size > _FILE_MB.get() * 2**20:
         cause = f"the file is over {_FILE_MB.get():g} MB"
         raise ApiError(413, f"{cause}; split it, or raise QUICKTHAW_FILE_MB", "file_too_large")
-
-
-def _largest() -> int:
-    return int(_FILE_MB.get() * 2**20)
 
 
 class Files:
@@ -76,28 +75,29 @@ class Files:
         self._store, self._folder = store, f"{FILES}/{digest(caller)}"
 
     def check_room(self, size: int) -> None:
-        """Refuses an upload that would put the caller over its limits."""
+        """Refuses one more file if that would put the caller over its limits."""
         check_size(size)
-        sizes = {key: size for key, size, _ in self._store.backend.objects(self._folder)}
-        # Content that has still to come counts as the largest that it could be. Content with no
-        # record counts too, since an upload's URL still works after its file has been deleted.
-        contents = {key.removesuffix(_CONTENT) + _CONTENT for key in sizes}
-        held = [sizes.get(key, _largest()) for key in contents]
-        gigabytes = _CALLER_FILES_GB.get()
-        if len(held) >= _MOST_FILES or sum(held) + size > gigabytes * 2**30:
-            cause = f"one caller may keep {_MOST_FILES:,} files, and {gigabytes:g} GB of them"
-            message = f"{cause}; delete some, or raise QUICKTHAW_CALLER_FILES_GB"
-            raise ApiError(400, message, "file_quota_exceeded")
+        _check_quota([*self._sizes(), size])
 
     def add(self, file: File, content: IO[bytes]) -> None:
-        """Stores a file, whose content is in a `temporary_file`."""
+        """Stores a file, whose content is in a `temporary_file`, whatever the limits are."""
         streaming.upload(content, self._store.backend, self._key(file.id) + _CONTENT)
         self._store.write_record(self._key(file.id), file)
 
+    def add_if_room(self, file: File, content: IO[bytes]) -> None:
+        """Does `add`, or refuses a file that would put the caller over its limits."""
+        with self._reserving(file) as reservation:
+            self.add(file, content)
+        self._store.backend.delete(reservation)
+
     def expect(self, file: File) -> str:
-        """Stores a file's record, and returns the URL to which its content must be PUT."""
-        url = self.url(file, "PUT")
-        self._store.write_record(self._key(file.id), file)
+        """Stores a file's record, and returns the URL to which its content must be PUT.
+
+        The reservation stays even if the file is deleted, since nothing can withdraw the URL.
+        """
+        with self._reserving(file):
+            url = self.url(file, "PUT")
+            self._store.write_record(self._key(file.id), file)
         return url
 
     def url(self, file: File, method: str) -> str:
@@ -110,7 +110,7 @@ class Files:
 
     def ids(self) -> list[str]:
         listed = self._store.backend.objects(self._folder)
-        return [key.rpartition("/")[2] for key, _, _ in listed if _is_record(key)]
+        return list(filter(_ID.fullmatch, (key.rpartition("/")[2] for key, _, _ in listed)))
 
     def get(self, id: str) -> File | None:
         file = self._store.read_record(File, self._key(id)) if _ID.fullmatch(id) else None
@@ -134,6 +134,31 @@ class Files:
         self._store.backend.delete(self._key(id))
         self._store.backend.delete(self._key(id) + _CONTENT)
 
+    @contextmanager
+    def _reserving(self, file: File) -> Iterator[str]:
+        """Reserves a file's bytes, and yields the reservation's key. An error cancels it.
+
+        It is written before the files are counted, so that uploads at the same time see each other.
+        """
+        check_size(file.size)
+        self._store.backend.write(key := f"{self._key(file.id)}{_RESERVED}{file.size}", b"")
+        try:
+            _check_quota(self._sizes())
+            yield key
+        except Exception:
+            self._store.backend.delete(key)
+            raise
+
+    def _sizes(self) -> list[int]:
+        """Returns the bytes of each file that has a record, content or a reservation."""
+        sizes: dict[str, int] = {}
+        for key, size, age in self._store.backend.objects(self._folder):
+            file, _, reserved = key.removesuffix(_CONTENT).partition(_RESERVED)
+            if not reserved or age <= _RESERVED_SECONDS:
+                held = size if key.endswith(_CONTENT) else int(reserved or 0)
+                sizes[file] = max(held, sizes.get(file, 0))
+        return list(sizes.values())
+
     def _has_arrived(self, file: File) -> bool:
         """Says whether the content is there, with exactly the size that was declared."""
         key = self._key(file.id) + _CONTENT
@@ -146,12 +171,24 @@ class Files:
         return f"{self._folder}/{id}"
 
 
-def delete_if_expired(store: JobStore, key: str) -> None:
-    """Deletes a file's record or its content, if the record has expired or is gone."""
-    file = store.read_record(File, key.removesuffix(_CONTENT))
-    if not file or file.expires < time.time():
+def delete_if_expired(store: JobStore, key: str, age: float) -> None:
+    """Deletes an old reservation, or a record or content if the record has expired or is gone."""
+    if _RESERVED in key:
+        has_expired = age > _RESERVED_SECONDS
+    else:
+        file = store.read_record(File, key.removesuffix(_CONTENT))
+        has_expired = not file or file.expires < time.time()
+    if has_expired:
         store.backend.delete(key)
 
 
-def _is_record(key: str) -> bool:
-    return not key.endswith(_CONTENT)
+def _check_quota(sizes: Sequence[int]) -> None:
+    gigabytes = _CALLER_FILES_GB.get()
+    if len(sizes) > _MOST_FILES or sum(sizes) > gigabytes * 2**30:
+        raise ApiError(
+            400,
+            f"one caller may keep {_MOST_FILES:,} files, and {gigabytes:g} GB of them, and an "
+            f"upload_url counts for {_RESERVED_SECONDS // 3600} hours even if its file is deleted; "
+            "delete some, wait, or raise QUICKTHAW_CALLER_FILES_GB",
+            "file_quota_exceeded",
+        )

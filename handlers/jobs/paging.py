@@ -12,7 +12,7 @@ _READERS = 8
 
 
 def page(
-    ids: Iterable[str],
+    ids: Callable[[str | None, bool], Iterable[str]],
     view: Callable[[str], Json | None],
     query: Mapping[str, str],
     usual: int = 20,
@@ -20,7 +20,7 @@ def page(
 ) -> Json:
     """Returns the page that `limit`, `after` and `order` ask for. `view` gives None to skip an id.
 
-    An id begins with its time, so the cursor still works after its item has been deleted.
+    `ids` takes the cursor and whether to descend, and gives the ids as `in_order` does.
     """
     limit, after = query.get("limit", str(usual)), query.get("after")
     if not (limit.isdecimal() and len(limit) < 10 and 1 <= int(limit) <= most):
@@ -29,8 +29,7 @@ def page(
         raise InvalidRequest('order must be "asc" or "desc"; correct it')
     if after and not ID.fullmatch(after.replace("-", "_")):
         raise InvalidRequest("after must be the last id of the page before; correct it")
-    ordered = sorted({*ids, after} if after else ids, key=time_of, reverse=order == "desc")
-    remaining = iter(ordered[ordered.index(after) + 1 :] if after else ordered)
+    remaining = iter(ids(after, order == "desc"))
     found: list[Json] = []
     with ThreadPoolExecutor(_READERS) as pool:
         while some := list(islice(remaining, int(limit) + 1 - len(found))):
@@ -39,6 +38,15 @@ def page(
     first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
     ends = {"first_id": first, "last_id": last, "has_more": len(found) > len(data)}
     return {"object": "list", "data": data, **ends}
+
+
+def in_order(ids: Iterable[str], after: str | None, descending: bool) -> list[str]:
+    """Sorts ids, and returns those that follow the cursor.
+
+    An id begins with its time, so the cursor still works after its item has been deleted.
+    """
+    ordered = sorted({*ids, after} if after else ids, key=time_of, reverse=descending)
+    return ordered[ordered.index(after) + 1 :] if after else ordered
 
 
 def time_of(id: str) -> str:

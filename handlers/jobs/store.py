@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
-from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 from quickthaw import Store, retry
@@ -13,13 +12,13 @@ from quickthaw.artifact import conditional, records
 from quickthaw.artifact.stores import open_store, without_retries
 
 from ..app.context import is_internal
+from . import listing
 from .job import BATCH, CHUNK, ID, Job, is_chunk
 
 VERSION = 1
 RECORDS = "jobs/records"
 KEYS = "jobs/keys"  # idempotency keys
 STATE = "jobs/state"  # what routes have saved for their callers
-CALLERS = "jobs/callers"  # has an empty object for each of a caller's jobs, to list and count them
 JOBS, BATCHES = "jobs", "batches"  # the kinds that a caller lists
 _OPEN = "jobs/open"  # holds each unsettled job's input by queue, which is how the sweep finds it
 _TURNS = "jobs/turns"
@@ -51,6 +50,7 @@ class JobStore:
 
     def __init__(self, store: Store) -> None:
         self.backend, self._is_checked, self._checking = store, False, threading.Lock()
+        self.listing = listing.Listing(store)
         self.open_other = lru_cache(8)(open_store)
         """Opens a store for outputs once, since a new client takes longer than a write."""
 
@@ -72,29 +72,24 @@ class JobStore:
     def add(self, job: Job, body: bytes) -> bool:
         """Stores a new job. The input is written first, so that the sweep can find every job."""
         self.open(job, body)
-        for key in _marks(job)[: 1 if job.ended else None]:
-            self.backend.write(key, b"")
+        if _is_listed(job):
+            self.listing.add(job.caller, kind_of(job), job.id)
+            if not job.ended:
+                self.backend.write(_waiting_key(job), b"")
         return self._swap(f"{RECORDS}/{job.id}", None, None, _pack(job))
 
     def change(self, id: str, change: Callable[[Job], Job]) -> Job | None:
         """Applies a function to a job's record atomically, and returns the new record."""
         return self._change(Job, f"{RECORDS}/{id}", lambda job: job and change(job))
 
-    def ids(self, caller: str, kind: str) -> list[str]:
-        """Lists a caller's jobs or batches. Some may have expired."""
-        listed = self.backend.objects(f"{CALLERS}/{records.digest(caller)}/{kind}")
-        return [key.rpartition("/")[2] for key, _, _ in listed]
-
     def waiting_ids(self, caller: str, kind: str, most: int) -> set[str]:
         """Lists a caller's jobs or batches that have not ended, up to `most`."""
-        folder, backend = f"{CALLERS}/{records.digest(caller)}/waiting-{kind}", self.backend
-        listed = retry(lambda: list(islice(without_retries(backend).objects(folder), most)))
-        return {key.rpartition("/")[2] for key, _, _ in listed}
+        return set(listing.names(self.backend, listing.folder_of(caller, f"waiting-{kind}"), most))
 
     def stop_counting(self, job: Job) -> None:
         """Takes a job that has ended or been cancelled out of its caller's waiting ones."""
-        for key in _marks(job)[1:]:
-            self.backend.delete(key)
+        if _is_listed(job):
+            self.backend.delete(_waiting_key(job))
 
     def open(self, job: Job, body: bytes = b"") -> None:
         """Stores a job's input, which also lists the job as open."""
@@ -115,8 +110,11 @@ class JobStore:
 
     def delete(self, job: Job) -> None:
         """Deletes a job and its input. A worker that is running it stops."""
-        for key in (f"{RECORDS}/{job.id}", _open_key(job.line, job.id), *_marks(job)):
+        for key in (f"{RECORDS}/{job.id}", _open_key(job.line, job.id)):
             self.backend.delete(key)
+        self.stop_counting(job)
+        if _is_listed(job):
+            self.listing.delete(job.caller, kind_of(job), job.id)
         if job.route == BATCH:
             from .batches.parts import Parts
 
@@ -217,12 +215,12 @@ def kind_of(job: Job) -> str:
     return BATCHES if job.route == BATCH else JOBS
 
 
-def _marks(job: Job) -> list[str]:
-    """Returns the key that lists a job as its caller's, and the one that counts it as waiting."""
-    if job.route == CHUNK or is_internal(job.caller):
-        return []
-    folder, kind = f"{CALLERS}/{records.digest(job.caller)}", kind_of(job)
-    return [f"{folder}/{kind}/{job.id}", f"{folder}/waiting-{kind}/{job.id}"]
+def _is_listed(job: Job) -> bool:
+    return job.route != CHUNK and not is_internal(job.caller)
+
+
+def _waiting_key(job: Job) -> str:
+    return f"{listing.folder_of(job.caller, f'waiting-{kind_of(job)}')}/{job.id}"
 
 
 def _decode(kind: type[Fields], content: bytes | None, key: str) -> Fields | None:

@@ -10,12 +10,12 @@ from itertools import chain
 
 from quickthaw import QuickthawError
 
-from . import files
+from . import files, listing
 from .batches import ending
 from .batches.parts import PARTS, Parts
 from .job import Job
 from .service import JobService
-from .store import CALLERS, KEYS, RECORDS, STATE
+from .store import KEYS, RECORDS, STATE
 
 _MOST_READS = 1000  # in one sweep, drawn at random, so that a backlog costs no more than this
 _HOUR = 3600
@@ -38,10 +38,12 @@ def sweep(jobs: JobService) -> None:
     if store.has_any(RECORDS) and store.claim_chore("expiry", _HOUR):
         stored = chain(store.backend.objects(RECORDS), store.backend.objects(KEYS))
         _each(partial(_expire, jobs, key) for key, _, age in stored if age > jobs.lifetime)
-        _each(partial(_drop_if_orphan, jobs, key) for key in _older(jobs, CALLERS, jobs.lifetime))
+        marks = _older(jobs, listing.CALLERS, jobs.lifetime)
+        _each(partial(_drop_if_orphan, jobs, key) for key in marks)
         _each(partial(_drop_parts, jobs, id) for id in _batches_with_parts(jobs))
     if store.has_any(files.FILES) and store.claim_chore("files", _HOUR):
-        _each(partial(files.delete_if_expired, store, k) for k in _older(jobs, files.FILES, _HOUR))
+        kept = store.backend.objects(files.FILES)
+        _each(partial(files.delete_if_expired, store, k, age) for k, _, age in kept if age > _HOUR)
     if store.has_any(STATE):
         sweep_state(jobs)
 
@@ -93,9 +95,10 @@ def _older(jobs: JobService, folder: str, seconds: float) -> list[str]:
 
 
 def _drop_if_orphan(jobs: JobService, key: str) -> None:
-    """Deletes a caller's mark whose job is gone, as after a process died between two writes."""
-    if not jobs.store.read(key.rpartition("/")[2]):
-        jobs.store.backend.delete(key)
+    """Deletes the mark of an empty period, or one that has outlived its job, as after a crash."""
+    store = jobs.store
+    if not (store.read(key.rpartition("/")[2]) or listing.is_period_in_use(store.backend, key)):
+        store.backend.delete(key)
 
 
 def _batches_with_parts(jobs: JobService) -> set[str]:

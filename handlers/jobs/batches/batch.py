@@ -73,6 +73,7 @@ def view(batch: Job, answered: int = 0, failed: int = 0) -> Json:
         "errors": batch.error and {"object": "list", "data": [batch.error]},
         "completion_window": f"{plan.hours:g}h",
         "request_counts": {"total": total, "completed": answered, "failed": failed},
+        "usage": result.get("usage"),
         "metadata": json.loads(batch.metadata or "{}"),
         "created_at": int(batch.created),
         "in_progress_at": batch.started and int(batch.started),

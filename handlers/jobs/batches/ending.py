@@ -15,6 +15,7 @@ from ..job import CANCELLED, COMPLETED, EXPIRED, Job, Json, Outcome
 from ..service import JobService
 from .batch import COMMAND_LINE, Plan, chunk_id, early_status
 from .parts import Parts, Result, Saved
+from .usage import Usage
 
 _UNANSWERED = {
     CANCELLED: "the batch was cancelled before it had run",
@@ -47,9 +48,13 @@ def finish(jobs: JobService, batch: Job) -> Outcome:
     if batch.caller != COMMAND_LINE:
         # S3's ETag is a hash, so an output that repeated an older one would look like no change.
         suffix = f"_{batch.id[-32:]}" if batch.input_version else ""
+        usage = Usage()
         with streaming.temporary_file() as output, streaming.temporary_file() as errors:
             for each in _in_order(parts, plan, saved, status):
                 (errors if each.error and not plan.output else output).write(each.output(suffix))
+                if each.response:
+                    usage.add(each.response)
+            result["usage"] = usage.view()
             if plan.output:
                 output.flush()
                 outputs.write(jobs.store, batch, plan.output, Path(output.name))

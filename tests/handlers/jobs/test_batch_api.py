@@ -1,6 +1,7 @@
 """OpenAI's Batch API, and the chunks in which a batch's lines travel."""
 
 import codecs
+import dataclasses
 import gzip
 import json
 import os
@@ -16,6 +17,7 @@ from quickthaw.handlers.app.keys import Caller
 from quickthaw.handlers.jobs import sweep
 from quickthaw.handlers.jobs.batches import chunk, creation, ending
 from quickthaw.handlers.jobs.batches.parts import Parts, Result
+from quickthaw.handlers.jobs.batches.usage import Usage
 from quickthaw.handlers.jobs.consumer import Consumer
 from quickthaw.handlers.jobs.plugin_app import PluginApp
 from quickthaw.handlers.process import in_background
@@ -382,6 +384,49 @@ def test_a_batch_ends_whole_whichever_write_its_process_dies_at(service, monkeyp
         assert submit(writes) == id
         jobs.send(service, f"/v1/jobs/{id}", method="DELETE")
     assert 25 < writes < 98
+
+
+def test_a_batchs_usage_is_the_sum_of_its_lines(service):
+    long = SHORT | {"prompt": "word " * 40, "n": 2}  # so that some tokens are cached
+    id = create(service, text(5, long) + line("bad", {}))
+    assert fetch(service, id)["usage"] is None
+    for _ in range(2):
+        jobs.work(service)
+    own = [each["response"]["body"]["usage"] for each in outputs(service, id)[0]]
+    usage = openai.types.Batch.model_validate(fetch(service, id)).usage
+    assert (usage.input_tokens, usage.output_tokens, usage.total_tokens) == tuple(
+        sum(each[f"{name}_tokens"] for each in own) for name in ("prompt", "completion", "total")
+    )
+    cached = sum(each["prompt_tokens_details"]["cached_tokens"] for each in own)
+    assert (usage.input_tokens_details.cached_tokens, usage.output_tokens) == (cached, 20)
+    assert cached
+
+
+@pytest.mark.parametrize(
+    ("body", "counts"),
+    [
+        (
+            {
+                "input_tokens": 9,
+                "input_tokens_details": {"cached_tokens": 4, "cache_write_tokens": 0},
+                "output_tokens": 3,
+                "output_tokens_details": {"reasoning_tokens": 2},
+            },
+            (9, 4, 3, 2),
+        ),
+        ({"input_tokens": 5, "cache_read_input_tokens": 4, "output_tokens": 3}, (9, 4, 3, 0)),
+        ({"prompt_tokens": 9, "total_tokens": 9}, (9, 0, 0, 0)),
+        ({"type": "duration", "seconds": 9}, (0, 0, 0, 0)),
+        ({"input_tokens": "many"}, (0, 0, 0, 0)),
+        ("a plugin's own", (0, 0, 0, 0)),
+    ],
+    ids=["responses", "messages", "embeddings", "audio", "wrong count", "wrong usage"],
+)
+def test_each_apis_usage_counts(body, counts):
+    usage = Usage()
+    for reply in ({"usage": body}, "plain text"):
+        usage.add(json.dumps({"body": reply}).encode())
+    assert dataclasses.astuple(usage) == counts
 
 
 def test_the_stores_calls_do_not_grow_with_a_chunks_lines(serve, monkeypatch):

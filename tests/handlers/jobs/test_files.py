@@ -2,7 +2,9 @@
 
 import json
 import os
+import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import httpx
@@ -12,6 +14,7 @@ import pytest
 from quickthaw.handlers.api import Request
 from quickthaw.handlers.aws_lambda import handler
 from quickthaw.handlers.jobs import streaming, sweep
+from quickthaw.plugins.stores.folder import FolderStore
 from quickthaw.plugins.stores.s3 import S3Store
 from support import batches, hosts, jobs, serving
 from support import lambda_events as events
@@ -117,6 +120,60 @@ def test_content_that_arrives_after_its_file_was_deleted_counts(serve):
     backend.delete(*(key for key, _, _ in backend.objects("jobs/files") if key.endswith(id)))
     reply = jobs.send(service, "/v1/files", *batches.form(b"a" * 1000))[1]
     assert reply["error"]["code"] == "file_quota_exceeded"
+
+
+@pytest.fixture
+def declare(serve, monkeypatch):
+    """Returns a call that asks for an upload's URL, on a server with room for 2,500 bytes."""
+    monkeypatch.setattr(FolderStore, "presign", lambda _, key, *rest: f"http://127.0.0.1/{key}")
+
+    def call(size=1000):
+        return jobs.send(service, "/v1/files", {"purpose": "batch", "filename": "a", "bytes": size})
+
+    call.service = service = serve(CALLER_FILES_GB=2500 / 2**30, FILE_MB=0.001)
+    return call
+
+
+def test_an_uploads_url_counts_for_as_long_as_it_works(declare, skip):
+    service = declare.service
+    for _ in range(2):
+        assert jobs.send(service, f"/v1/files/{declare()[1]['id']}", method="DELETE")[0] == 200
+    assert declare()[1]["error"]["code"] == "file_quota_exceeded"
+    assert jobs.send(service, "/v1/files", *batches.form(b"a" * 1000))[0] == 400
+    assert jobs.send(service, "/v1/files")[1]["data"] == []
+    skip(3700)  # an upload that has begun in time may still be under way
+    sweep.sweep(service.jobs)
+    assert declare()[0] == 400
+    skip(3700)
+    assert declare()[0] == 200
+    skip(8 * 24 * 3600)
+    sweep.sweep(service.jobs)
+    assert not list(service.jobs.store.backend.objects("jobs/files"))
+
+
+def test_a_file_that_is_to_come_counts_once_and_as_its_declared_size(declare):
+    file = declare()[1]
+    declare.service.jobs.store.backend.write(file["upload_url"].split("/", 3)[3], bytes(1000))
+    assert [declare(500)[0] for _ in range(4)] == [200, 200, 200, 400]
+
+
+@pytest.mark.parametrize("is_form", [False, True])
+def test_uploads_at_the_same_time_cannot_exceed_the_limit(declare, monkeypatch, is_form):
+    def upload(_):
+        if is_form:
+            return jobs.send(declare.service, "/v1/files", *batches.form(b"a" * 1000))[0]
+        return declare()[0]
+
+    def in_step(store, folder):
+        listed = list(objects(store, folder))
+        together.wait(60)
+        return listed
+
+    objects, together = FolderStore.objects, threading.Barrier(3)
+    with monkeypatch.context() as patch, ThreadPoolExecutor(3) as pool:
+        patch.setattr(FolderStore, "objects", in_step)
+        accepted = list(pool.map(upload, range(3))).count(200)
+    assert accepted + [upload(each) for each in range(3)].count(200) == 2
 
 
 def test_on_lambda_a_file_of_any_size_goes_through_presigned_urls(qwen2, s3_store, monkeypatch):

@@ -8,7 +8,11 @@ from pathlib import Path
 import pytest
 
 from quickthaw import QuickthawError
+from quickthaw.artifact.records import digest
+from quickthaw.handlers.jobs.listing import CALLERS
 from quickthaw.handlers.jobs.store import RECORDS
+from quickthaw.handlers.jobs.sweep import sweep
+from quickthaw.plugins.stores.folder import FolderStore
 from support import api_key, api_keys, batches, cli, jobs, refusal
 
 
@@ -31,6 +35,48 @@ def test_a_caller_pages_through_its_own_jobs_and_deletes_them(serve, skip):
     assert (ids(service, ann)[0], ids(service, bob)[0]) == ([third, first], [other])
     skip(8 * 24 * 3600)
     assert ids(service, ann) == ([], False)
+
+
+@pytest.mark.parametrize("order", ["asc", "desc"])
+def test_a_page_of_many_jobs_lists_only_those_of_its_time(service, skip, monkeypatch, order):
+    store, made, listed = service.jobs.store, [], []
+    monkeypatch.setattr("quickthaw.handlers.jobs.listing._FEW", 3)
+    for _ in range(24):
+        made.append(jobs.submit(service))
+        skip(150)
+    for id in made[::12]:  # as the first release marked them
+        (mark,) = (k for k, _, _ in store.backend.objects(CALLERS) if "by-time" in k and id in k)
+        store.backend.delete(mark)
+        store.backend.write(f"{CALLERS}/{digest('anonymous')}/jobs/{id}", b"")
+    assert jobs.send(service, f"/v1/jobs/{made.pop(12)}", method="DELETE")[0] == 200
+
+    def counted(*given):
+        for each in objects(*given):
+            listed.append(each[0])
+            yield each
+
+    objects, seen, has_more = FolderStore.objects, [], True
+    monkeypatch.setattr(FolderStore, "objects", counted)
+    while has_more:
+        listed.clear()
+        page, has_more = ids(service, order=order, limit="2", after=seen and seen[-1])
+        seen += page
+        assert sum("/job_" in each for each in listed) <= 12
+    assert seen == made[:: 1 if order == "asc" else -1]
+
+
+def test_the_marks_of_expired_jobs_are_swept_and_no_others(serve, skip, monkeypatch):
+    monkeypatch.setattr("quickthaw.handlers.jobs.listing._FEW", 1)
+    service = serve(JOB_HOURS=2)
+    id = jobs.submit(service)
+    skip(5400)
+    jobs.work(service)
+    skip(5400)
+    sweep(service.jobs)
+    assert ids(service)[0] == [id]
+    skip(5400)
+    sweep(service.jobs)
+    assert not list(service.jobs.store.backend.objects(CALLERS))
 
 
 @pytest.mark.parametrize("query", [{"limit": "0"}, {"limit": "²"}, {"after": "a"}, {"order": "up"}])
