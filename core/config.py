@@ -182,10 +182,8 @@ class LoadConfig:
     @classmethod
     def read(cls, **given: Any) -> Self:
         """Resolves each option. Keywords that name no option are ignored."""
-        values: dict[str, Any] = {each.name: given.get(each.name) for each in fields(cls)}
-        for each in fields(cls):
-            if read := each.metadata.get("read"):
-                values[each.name] = read(values[each.name])
+        readers = {each.name: each.metadata.get("read", lambda x: x) for each in fields(cls)}
+        values: dict[str, Any] = {name: read(given.get(name)) for name, read in readers.items()}
         values["overrides"] = overrides(given)
         values["quant"] = None if "size" in values["overrides"] else values["quant"]
         values["given_overrides"] = [name for name in defaults.OVERRIDES if given.get(name)]

@@ -38,6 +38,8 @@ def fit(
     """
     architecture, graph = trace_model(documents, tensors, kernels)
     longest = architecture.context_length
+    if context and getattr(context, "is_shared", False):  # one value for several models
+        context = longest if architecture.transcribes else min(context, longest)
     if context is not None and context not in range(2, longest + 1):
         raise InvalidRequest(
             f"the model's context is {longest} tokens, not {context!r}; set --context within it"

@@ -24,10 +24,10 @@ class ChildEvent(threading.Event):
 
     def __init__(self, parent: threading.Event) -> None:
         super().__init__()
-        self._parent = parent
+        self.parent = parent
 
     def is_set(self) -> bool:
-        return super().is_set() or self._parent.is_set()
+        return super().is_set() or self.parent.is_set()
 
     def wait(self, timeout: float | None = None) -> bool:
         ends_at = time.monotonic() + (math.inf if timeout is None else timeout)

@@ -124,6 +124,8 @@ def _model(name: str, fields: Fields, options: Mapping[str, Any], shared: LoadCo
         options = {**options, "quant": None}
     own = LoadConfig.read(**{**options, **fields, "use": use})
     own = dataclasses.replace(own, store=shared.store)  # so that they share its connections
+    if "context" not in fields:
+        own = dataclasses.replace(own, context=shared.context)
     callers = frozenset(fields["callers"]) if "callers" in fields else None
     return Entry(name, fields["model"], own, callers=callers, fields=fields)
 

@@ -8,13 +8,14 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, Self
 
-from quickthaw import Setting, machine
+from quickthaw import Setting, Unavailable, machine
 
 from ... import process
+from ..context import ChildEvent
 from .deployment import Deployment
 
 Reserve = Callable[[int], None]
@@ -22,6 +23,7 @@ Reserve = Callable[[int], None]
 
 _POLL_SECONDS = 0.05  # since neither a cancellation nor the end of a restore wakes a waiter
 _PATIENCE_SECONDS = 5  # how long a load waits before a busy deployment stops taking requests
+_NESTED_SECONDS = 60  # how long a nested request waits, since a cycle may pass through two pools
 _MODELS_GB = Setting("MODELS_GB", 0.0)
 _PROCESS_BYTES = 110 << 20  # for Python and its libraries
 _MODELS_SHARE = 0.75  # of the memory; the rest is for requests' bodies and replies
@@ -50,7 +52,7 @@ class _Slot:
     key: Hashable
     deployment: Deployment | None = None  # None only while it is being made
     size: int = 0
-    users: int = 0
+    users: list[threading.Event] = field(default_factory=list)  # each request's `cancelled`
 
     @property
     def is_busy(self) -> bool:
@@ -67,6 +69,9 @@ class Pool:
 
     A load that finds no room waits its turn. If others stay busy for too long, new requests for the
     least recently used one wait too, so that it can be unloaded.
+
+    A request that a route makes with `app.execute` is nested. Its caller cannot end first, so it
+    never waits for what its caller is using, nor behind a load that may be waiting for that.
     """
 
     def __init__(self, size: int, on_unload: Callable[[], None] = lambda: None) -> None:
@@ -92,18 +97,21 @@ class Pool:
         """Yields the deployment with a key, which it makes if need be, and keeps it loaded."""
         with self._changed:
             while (slot := self._slots.get(key)) and slot is self._draining:
+                if self._held_by_callers(cancelled):
+                    break
                 if cancelled.is_set():
                     raise CancelledError
                 self._changed.wait(_POLL_SECONDS)
             slot = slot or _Slot(key)
             slot.deployment = slot.deployment or make(partial(self._reserve, slot))
-            self._slots[key], slot.users = slot, slot.users + 1
+            self._slots[key] = slot
+            slot.users.append(cancelled)
             self._slots.move_to_end(key)
         try:
             yield slot.deployment
         finally:
             with self._changed:
-                slot.users -= 1
+                slot.users.remove(cancelled)
                 if self._slots.get(key) is slot:
                     self._slots.move_to_end(key)
                 self._changed.notify_all()
@@ -125,7 +133,7 @@ class Pool:
                 process.trim_heap()
         finally:
             with self._changed:
-                if self._waiting[0] is slot:
+                if self._next()[0] is slot:
                     self._draining = None
                 self._waiting.remove(slot)
                 self._changed.notify_all()
@@ -135,10 +143,15 @@ class Pool:
         with self._changed:
             while True:
                 others = [each for each in self._slots.values() if each is not slot and each.size]
-                is_next = self._waiting[0] is slot
+                first, held = self._next()
+                is_next, waited = first is slot, time.monotonic() - since
                 fits = size + sum(each.size for each in others) <= self._size
                 if size <= slot.size or (fits and is_next):
                     break
+                kept = [each for each in others if each in held]
+                is_hopeless = kept and size + sum(each.size for each in kept) > self._size
+                if is_next and held and (is_hopeless or waited > _NESTED_SECONDS):
+                    raise _no_room(held)
                 others = [each for each in others if each not in self._waiting]
                 if is_next and (idle := [each for each in others if not each.is_busy]):
                     self._unload(next((each for each in idle if each.has_failed), idle[0]))
@@ -148,11 +161,28 @@ class Pool:
                 if not slot.users:  # its requests have gone, and nobody need make room for it
                     self._unload(slot)
                     raise CancelledError
-                if is_next and time.monotonic() - since > _PATIENCE_SECONDS:
+                others = [each for each in others if each not in held]
+                if is_next and others and waited > _PATIENCE_SECONDS:
                     self._draining = self._draining if self._draining in others else others[0]
                 self._changed.wait(_POLL_SECONDS)
             slot.size = size
             return False
+
+    def _next(self) -> tuple[_Slot, list[_Slot]]:
+        """Returns the load whose turn it is, and what the callers of all waiting loads hold."""
+        held = {
+            each: [slot for user in each.users for slot in self._held_by_callers(user)]
+            for each in self._waiting
+        }
+        first = next(filter(held.get, self._waiting), self._waiting[0])
+        return first, [slot for slots in held.values() for slot in slots]
+
+    def _held_by_callers(self, request: threading.Event) -> list[_Slot]:
+        """Returns the deployments in use by the requests within which a nested one runs."""
+        if not isinstance(request, ChildEvent):
+            return []
+        own = [slot for slot in self._slots.values() if request.parent in slot.users]
+        return own + self._held_by_callers(request.parent)
 
     def _unload(self, slot: _Slot) -> None:
         if self._slots.get(slot.key) is slot:
@@ -160,3 +190,11 @@ class Pool:
         if slot.deployment and slot.size:
             _log.info("unloaded", extra={"facts": {"model": slot.deployment.name}})
         slot.deployment = None
+
+
+def _no_room(held: list[_Slot]) -> Unavailable:
+    names = ", ".join(sorted({each.deployment.name for each in held if each.deployment}))
+    return Unavailable(
+        f"a route has called app.execute while it was using {names}, and there is no room for "
+        "both; raise QUICKTHAW_MODELS_GB, or have the route read all its results first"
+    )

@@ -1,6 +1,7 @@
 """Makes the catalog that a command's flags, or else the environment, ask for."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from quickthaw import QuickthawError, Setting
@@ -11,6 +12,12 @@ from .catalog import Catalog, Entry, ListedCatalog
 STORE = "store"  # the value of --models that serves all that is promoted in the store
 
 _MODEL, _MODELS, _LORA = Setting("MODEL", ""), Setting("MODELS", ""), Setting("LORA", "")
+
+
+class SharedContext(int):
+    """A --context for several models, which `budget.fit` changes for one that cannot have it."""
+
+    is_shared = True
 
 
 def has_models() -> bool:
@@ -40,6 +47,7 @@ def read_catalog(
     config = LoadConfig.read(**options)
     if len(names) != 1:
         _refuse_options_of_one_model(config, loras)
+        config = replace(config, context=config.context and SharedContext(config.context))
     if models == STORE:
         from .store_catalog import StoreCatalog
 

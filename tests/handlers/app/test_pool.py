@@ -8,7 +8,9 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
+from quickthaw import Unavailable
 from quickthaw.handlers import process
+from quickthaw.handlers.app.context import ChildEvent
 from quickthaw.handlers.app.models import pool as pool_module
 from quickthaw.handlers.app.models.pool import Pool
 from support import servers
@@ -99,6 +101,47 @@ def test_a_model_that_is_always_busy_makes_room_in_the_end(monkeypatch):
             first.close()
             b.load.result(30)
     assert not is_refused()
+
+
+def test_a_nested_request_goes_before_a_load_that_waits_for_its_caller(monkeypatch):
+    monkeypatch.setattr(pool_module, "_PATIENCE_SECONDS", 0)
+    pool, outer = Pool(20), threading.Event()
+
+    def nested(name):
+        with use(pool, name, cancelled=ChildEvent(outer)) as deployment:
+            deployment.load.result(30)
+
+    with ExitStack() as first:
+        first.enter_context(use(pool, "a", cancelled=outer)).load.result(30)
+        with use(pool, "c", size=40) as large:
+            servers.wait_until(lambda: pool._draining)
+            for name in "ab":
+                process.in_background(lambda name=name: nested(name)).result(10)
+            first.close()
+            large.load.result(30)
+
+
+def test_of_two_nested_requests_that_wait_for_each_other_one_is_refused():
+    pool, together = Pool(20), threading.Barrier(2)
+
+    def run(own, other):
+        with use(pool, own, cancelled=(outer := threading.Event())) as deployment:
+            deployment.load.result(30)
+            together.wait(30)
+            with use(pool, other, cancelled=ChildEvent(outer)) as nested:
+                return type(nested.load.exception(10))
+
+    with ThreadPoolExecutor() as clients:
+        assert Unavailable in list(clients.map(run, "ab", "cd"))
+
+
+def test_a_nested_request_waits_for_others_only_for_a_time(monkeypatch):
+    monkeypatch.setattr(pool_module, "_NESTED_SECONDS", 0.01)
+    pool, outer = Pool(20), threading.Event()
+    with use(pool, "a", cancelled=outer) as own, use(pool, "b") as other:
+        own.load.result(30), other.load.result(30)
+        with use(pool, "c", cancelled=ChildEvent(outer)) as nested:
+            assert isinstance(nested.load.exception(10), Unavailable)
 
 
 def test_a_load_that_nobody_waits_for_gives_up_its_turn():

@@ -13,7 +13,7 @@ import pytest
 
 import quickthaw
 from quickthaw.artifact.manifest import Manifest
-from quickthaw.handlers import aws_lambda
+from quickthaw.handlers import aws_lambda, process
 from quickthaw.handlers.api import Request, Service
 from quickthaw.handlers.app.models.served import ServedModels
 from quickthaw.handlers.app.models.settings import read_catalog
@@ -37,6 +37,7 @@ from support import (
     serving,
 )
 from support.jobs import CHAT, send
+from support.whisper import tiny_whisper
 
 ASK = {"messages": HELLO, "max_tokens": 6, "temperature": 0, "ignore_eos": True, "logprobs": True}
 FILE = """
@@ -155,6 +156,55 @@ def test_a_model_that_is_loading_stalls_no_other(service, monkeypatch):
         assert not slow.done()
         may_go.set()
         assert slow.result()["model"] == "b"
+
+
+@pytest.mark.parametrize("source", ["names", "file"])
+def test_a_context_for_all_is_the_most_that_each_gets(folder, tmp_path, source):
+    whisper = tiny_whisper(tmp_path / "whisper")
+    short = str(models.save(tmp_path / "short", "qwen2", max_position_embeddings=48))
+    names = {"long": str(folder / "a"), "short": short, "whisper": str(whisper)}
+    (tmp_path / "models.json").write_text(
+        json.dumps(names | {"own": {"model": short, "context": 99}})
+    )
+    given = (
+        {"names": [*names.values()]} if source == "names" else {"models": f"{tmp_path}/models.json"}
+    )
+    served = ServedModels(read_catalog(**given, options={"context": 64}))
+
+    def context(entry):
+        with served.load(entry, threading.Event()) as loaded:
+            return loaded.model.context
+
+    entries = served.catalog.entries()
+    assert list(map(context, entries[:3])) == [64, 48, quickthaw.load(whisper).context]
+    for own in entries[3:]:
+        with pytest.raises(quickthaw.InvalidRequest, match="context is 48 tokens, not 99"):
+            context(own)
+
+
+class Relay(quickthaw.TaskRoute):
+    """Asks the model `then` while its own model is still answering."""
+
+    task = "generate"
+
+    def parse(self, body):
+        return quickthaw.TaskCall({"prompts": ["a"], "options": {"max_tokens": 2}})
+
+    def reply(self, body, results):
+        return results.app.execute(CHAT, ASK | {"model": body["then"]})
+
+
+@pytest.mark.parametrize(("gigabytes", "status"), [(ROOM_FOR_TWO, 200), (str(30 / 1024), 503)])
+def test_a_route_that_asks_another_model_never_waits_for_its_own(
+    folder, offer, monkeypatch, gigabytes, status
+):
+    offer("routes", "POST /relay", Relay)
+    monkeypatch.setenv("QUICKTHAW_MODELS_GB", gigabytes)
+    service = serve(models=str(folder / "models.yaml"))
+    asked = process.in_background(lambda: send(service, "/relay", {"model": "a", "then": "b"}))
+    got, reply, _ = asked.result(30)
+    assert (got, "raise QUICKTHAW_MODELS_GB" in str(reply)) == (status, status == 503)
+    assert ask(service, "b")["model"] == "b"
 
 
 def test_a_name_chooses_only_among_those_listed(folder, service):

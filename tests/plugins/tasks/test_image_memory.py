@@ -12,6 +12,7 @@ from PIL import Image, ImageFile
 
 import quickthaw
 from quickthaw import InvalidRequest, RequestContext, TaskContext
+from quickthaw.handlers.app.context import ChildEvent
 from quickthaw.plugins.images import reader
 from quickthaw.plugins.tasks.generate.multimodal.memory_pool import MemoryPool
 from support import calls, seeing, servers
@@ -121,6 +122,18 @@ def test_the_pool_admits_in_order_and_lets_a_cancelled_request_leave():
         assert isinstance(futures[0].exception(), CancelledError)
         assert order == []
     assert order == [99, 1]
+
+
+def test_a_nested_request_does_not_wait_for_the_memory_of_its_caller():
+    pool, outer = MemoryPool(10), threading.Event()
+    outer.set()  # so that a reservation that has to wait is cancelled
+    nested, stranger = ChildEvent(ChildEvent(outer)), ChildEvent(threading.Event())
+    stranger.set()
+    with pool.reserve(8, outer, outer):
+        with pool.reserve(8, nested, nested):
+            assert sum(pool._in_order.values()) == 16
+        with pytest.raises(CancelledError), pool.reserve(8, stranger, stranger):
+            pass
 
 
 def test_small_reservations_overtake_a_large_one_and_do_not_delay_it():

@@ -31,11 +31,14 @@ class MemoryPool:
         """Waits for `size` bytes, and holds them until the block ends.
 
         A reservation that is larger than the pool waits until all that came before it have ended.
-        Reservations with the same `owner` share their bytes.
+        Reservations with the same `owner` share their bytes. A request that was made by one that
+        holds memory is admitted at once, since that one cannot end first.
         """
         owner = object() if owner is None else owner
         with self._changed:
-            if owner not in self._users:
+            if owner not in self._users and self._is_nested(owner):
+                self._in_order[owner] = size
+            elif owner not in self._users:
                 self._admit(owner, size, cancelled)
             self._users[owner] += 1
         try:
@@ -48,6 +51,11 @@ class MemoryPool:
                     self._in_order.pop(owner, None)
                     self._express.pop(owner, None)
                 self._changed.notify_all()
+
+    def _is_nested(self, owner: object) -> bool:
+        """Says whether an owner's `parent`, as a server's events have one, holds memory."""
+        parent = getattr(owner, "parent", None)
+        return parent is not None and (parent in self._users or self._is_nested(parent))
 
     def _admit(self, owner: object, size: int, cancelled: threading.Event | None) -> None:
         """Waits until either part of the pool has room, and records the reservation there."""
