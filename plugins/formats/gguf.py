@@ -2,11 +2,13 @@
 
 import json
 import re
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from quickthaw import Checkpoint, Dialect, Format, QuickthawError, Snapshot, Tensor
+from quickthaw import Checkpoint, Dialect, Format, QuickthawError, Snapshot, Tensor, registered
 
 from .documents import DENSE, LFS_POINTER, TEMPLATE, TOOL_TEMPLATE, lfs_pointer
 from .gguf_defaults import defaults_document, template_warning
@@ -34,22 +36,26 @@ class Gguf(Format):
             if architecture == "clip" or metadata.get("general.type", "model") != "model":
                 raise QuickthawError(f"{first} is a projector or an adapter; give the model's file")
             dialect, prefix = Dialect.named(f"gguf:{architecture}"), f"{architecture}."
+            naming_plugin = partial(_naming_plugin, first, f"gguf:{architecture}")
             settings = {key.removeprefix(prefix): value for key, value in metadata.items()}
             beside = _projectors(outline) if dialect.takes_projector else {}
             joined = {
                 name: (vision.metadata | settings, {**listed, **vision.tensors})
                 for name, vision in beside.items()
             }
-            projector = [
-                name for name in joined if "vision_config" in dialect.config(*joined[name])
-            ]
+            with naming_plugin():
+                projector = [
+                    name for name in joined if "vision_config" in dialect.config(*joined[name])
+                ]
             if projector[1:]:
                 raise QuickthawError(
                     f"{snapshot.name} has several projectors beside it ({', '.join(projector)}); "
                     "keep its own"
                 )
             settings, listed = joined[projector[0]] if projector else (settings, listed)
-            config, pooled = dialect.config(settings, listed), pooling_document(settings, listed)
+            with naming_plugin():
+                config = dialect.config(settings, listed)
+            pooled = pooling_document(settings, listed)
             config |= classifier_keys(settings, listed, config)
         if pooled and "attention.causal" in settings:
             config["is_causal"] = settings["attention.causal"]
@@ -79,7 +85,9 @@ class Gguf(Format):
                 raise QuickthawError(f"{first} changed while being read; try again")
             with _naming_file(first):
                 seen = _joined(snapshot, projector).tensors if projector else {}
-                return with_head_names(dialect.tensors(config, {**whole.tensors, **seen}))
+                with naming_plugin():
+                    renamed = dialect.tensors(config, {**whole.tensors, **seen})
+                return with_head_names(renamed)
 
         def derived() -> dict[str, str]:
             found = tokenizer() | template_warning(snapshot, TEMPLATE in documents)
@@ -183,6 +191,25 @@ def _naming_file(file: str) -> Iterator[None]:
             f"quickthaw cannot run {file}: {error}; use the original model or, if the file is "
             "valid, write a plugin from docs/decoders.md, and give `--plugin FILE`"
         ) from error
+
+
+@contextmanager
+def _naming_plugin(file: str, dialect: str) -> Iterator[None]:
+    """Reports an error in a third party's dialect with its line, since the file may be valid."""
+    try:
+        yield
+    except (LookupError, NameError, TypeError, ValueError, ArithmeticError, AttributeError) as e:
+        if not (package := registered("dialects").third_party(dialect)):
+            raise
+        places = [
+            f" (at {frame.f_code.co_filename}:{line})"
+            for frame, line in traceback.walk_tb(e.__traceback__)
+            if frame.f_globals.get("__name__", "").partition(".")[0] != "quickthaw"
+        ]
+        raise QuickthawError(
+            f"the plugin {package} fails on {file} with {type(e).__name__}: {e}"
+            f"{places[-1] if places else ''}; if the file is valid, mend the plugin"
+        ) from e
 
 
 FORMAT = Gguf()

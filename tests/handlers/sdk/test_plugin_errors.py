@@ -1,9 +1,11 @@
-"""A mistake in an outside architecture is put down to the plugin, and not to the checkpoint."""
+"""A mistake in an outside architecture or dialect is put down to the plugin, and not the file."""
 
 import pytest
 
 import quickthaw
+from quickthaw.plugins.architectures.blocks import GgufDialect
 from quickthaw.plugins.architectures.qwen2 import Qwen2
+from support import to_gguf
 
 _HERE = r" \(at .*test_plugin_errors.py:\d+\); "
 _ATTENTION = r"model\.layers\.0\.self_attn"
@@ -37,3 +39,24 @@ def test_the_error_names_the_plugin_and_the_cause(offer, qwen2, members, message
         quickthaw.load(qwen2)
     assert "the plugin " in str(refusal.value)
     assert "a plugin can add it" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"config": lambda *_: {}["n_embed"]}, "KeyError: 'n_embed'"),
+        ({"tensors": lambda *_: {}["bias"]}, "KeyError: 'bias'"),
+        ({"tensors": lambda self, *_: self.names}, "AttributeError: .*'names'"),
+        ({"config": lambda *_: len(1)}, "TypeError: .*"),
+        # The error comes from quickthaw's own code, which the plugin has called.
+        ({"config": lambda self, *_: super(type(self), self).config({}, {})}, "KeyError: .*"),
+    ],
+    ids=range(5),
+)
+def test_so_does_that_of_a_dialect(offer, qwen2, tmp_path, members, message):
+    to_gguf.convert(qwen2, path := tmp_path / "model.gguf")
+    offer(
+        "dialects", "gguf:qwen2", type("Faulty", (GgufDialect,), members | {"model_type": "qwen2"})
+    )
+    with pytest.raises(quickthaw.QuickthawError, match=f"the plugin .*{message}{_HERE}"):
+        quickthaw.load(path)
