@@ -4,7 +4,7 @@ A head runs once for each sequence, so it runs in numpy, and its weights stay in
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -30,8 +30,10 @@ _ACTIVATIONS: dict[str, Callable[[Floats], Floats]] = {
     "gelu": lambda x: x / 2 * (1 + _erf(x / math.sqrt(2))),
     "gelu_new": _gelu_tanh,
     "gelu_pytorch_tanh": _gelu_tanh,
+    "identity": lambda x: x,
     "linear": lambda x: x,
     "relu": lambda x: np.maximum(x, 0),
+    "sigmoid": lambda x: (1 + np.tanh(x / 2)) / 2,
     "silu": lambda x: x / 2 * (1 + np.tanh(x / 2)),
     "tanh": np.tanh,
 }
@@ -48,7 +50,7 @@ _BY_PROBLEM_TYPE: dict[str, Literal["softmax", "sigmoid", "identity"]] = {
 
 
 class Dense(NamedTuple):
-    """Applies one of a head's linear layers, and then its activation."""
+    """Applies a linear layer to one vector, and then its activation."""
 
     name: str
     shape: tuple[int, int]  # outputs and inputs
@@ -82,19 +84,11 @@ class Head:
 
     def __init__(self, *layers: Dense | Norm, pooling: str = "cls") -> None:
         self._layers, self._pooling = layers, pooling
-        for each in layers:
-            if isinstance(each, Dense) and each.activation not in _ACTIVATIONS:
-                raise ValueError(
-                    f"the activation of {each.name} is {each.activation!r}, and must be one of "
-                    f"{', '.join(_ACTIVATIONS)}"
-                )
+        check_activations(layers)
 
     def declare(self, weights: Module) -> None:
         """Makes the head's tensors part of the model."""
-        for each in self._layers:
-            ops.tensor(weights[each.name].weight, *each.shape)
-            if each.bias:
-                ops.tensor(weights[each.name].bias, each.shape[0])
+        declare(self._layers, weights)
 
     def classifier(self, config: Mapping[str, Any]) -> Classifier:
         labels = labels_of(config)
@@ -109,9 +103,31 @@ class Head:
         return x
 
 
+def check_activations(layers: Iterable[Dense | Norm]) -> None:
+    for each in layers:
+        if isinstance(each, Dense) and each.activation not in _ACTIVATIONS:
+            raise ValueError(
+                f"the activation of {each.name} is {each.activation!r}, and must be one of "
+                f"{', '.join(_ACTIVATIONS)}"
+            )
+
+
+def declare(layers: Iterable[Dense | Norm], weights: Module) -> None:
+    """Makes the layers' tensors part of the model."""
+    for each in layers:
+        ops.tensor(weights[each.name].weight, *each.shape)
+        if each.bias:
+            ops.tensor(weights[each.name].bias, each.shape[0])
+
+
+def classifier_names(config: Mapping[str, Any]) -> list[str]:
+    """Returns those of a config's `architectures` that classify anything."""
+    return [name for name in config.get("architectures") or () if "Classif" in name]
+
+
 def has_classifier(config: Mapping[str, Any]) -> bool:
     """Says whether a config names a sequence classifier. It refuses other kinds of classifier."""
-    names = [name for name in config.get("architectures") or () if "Classif" in name]
+    names = classifier_names(config)
     for name in names:
         if not name.endswith("ForSequenceClassification"):
             raise ValueError(f"{name} is no classifier of whole sequences, as a supported one is")

@@ -8,6 +8,7 @@ import numpy as np
 from quickthaw import Architecture, Audio, Module, Tensor, Value, json_document, ops
 
 from .activations import activation_of
+from .classification import classifier_names
 from .config import size_of
 from .tensors import Tensors
 
@@ -26,7 +27,7 @@ class Whisper(Architecture):
     alignment_keys = "decoder.alignment_keys.weight"
 
     def __init__(self, config: Mapping[str, Any]) -> None:
-        if any("Classification" in name for name in config.get("architectures") or ()):
+        if classifier_names(config):
             raise ValueError("Whisper's audio classifiers are not supported")
         self.config, self.vocabulary = config, size_of(config, "vocab_size")
         self.width, self.mel_bins = size_of(config, "d_model"), size_of(config, "num_mel_bins", 80)

@@ -1,7 +1,9 @@
 """Gives any architecture the head that its checkpoint has: a pooling, or a decoder's classifier."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple, Self
+
+import numpy as np
 
 from quickthaw import (
     Architecture,
@@ -11,12 +13,21 @@ from quickthaw import (
     Value,
     Vision,
     json_document,
-    ops,
 )
 from quickthaw.graph.ir import Weight
 from quickthaw.graph.nodes import Custom, Linear, Parameter
 
-from .classification import Dense, Head, has_classifier, labels_of
+from .classification import (
+    Dense,
+    Floats,
+    Head,
+    Weights,
+    check_activations,
+    classifier_names,
+    declare,
+    has_classifier,
+    labels_of,
+)
 from .tensors import Tensors
 
 _POOLING = "pooling.json"
@@ -39,7 +50,7 @@ def with_head(kind: type[Architecture], documents: Mapping[str, str]) -> Archite
 def _with_pooling(
     kind: type[Architecture], config: Mapping[str, Any], pooling: Mapping[str, Any]
 ) -> Architecture:
-    if "Classif" in str(config.get("architectures")):  # sentence-transformers drops such a head
+    if classifier_names(config):  # sentence-transformers drops such a head
         config = {**config, "architectures": []}
     architecture, name = kind(config), config["model_type"]
     if not architecture.embeds:
@@ -76,25 +87,59 @@ class _Wrapper(Architecture):
         return self.inner.vision(documents)
 
 
+class _DenseModule(NamedTuple):
+    """Describes one of sentence-transformers' Dense modules, as pooling.json does."""
+
+    name: str  # starts the names of its tensors
+    width: int
+    bias: bool = False
+    activation: str = "identity"
+    residual: bool = False  # whether the input is added, through a matrix if its width differs
+
+    @classmethod
+    def of(cls, fields: Any) -> Self:
+        try:
+            check_activations((module := cls(**fields)).layers(1))
+        except (TypeError, ValueError) as error:
+            raise QuickthawError(
+                f"the pooling cannot have the Dense module {fields!r:.120} ({error}); correct it"
+            ) from None
+        return module
+
+    def layers(self, inputs: int) -> list[Dense]:
+        """Returns the layers whose results are added up."""
+        shape = self.width, inputs
+        layers = [Dense(f"{self.name}.linear", shape, self.activation, self.bias)]
+        if self.residual and inputs != self.width:
+            layers.append(Dense(f"{self.name}.residual", shape, bias=False))
+        return layers
+
+    def __call__(self, x: Floats, weights: Weights) -> Floats:
+        result: Floats = np.sum([each(x, weights) for each in self.layers(len(x))], axis=0)
+        return result + x if self.residual and len(x) == self.width else result
+
+
 class _WithDenseModules(_Wrapper):
-    """Holds the weights of sentence-transformers' Dense modules, which the embed task applies."""
+    """Adds sentence-transformers' Dense modules, which come after the pooling."""
 
     def __init__(self, inner: Architecture, pooling: Mapping[str, Any]) -> None:
-        self._modules, self._modes = pooling["dense"], len(pooling.get("modes") or ["mean"])
-        super().__init__(inner, *(each["name"] for each in self._modules))
+        self._modules = [*map(_DenseModule.of, pooling["dense"])]
+        self._modes = len(pooling.get("modes") or ["mean"])
+        super().__init__(inner, *(each.name for each in self._modules))
 
     def text(self, weights: Module, tokens: Value) -> Value:
         hidden = self.inner.text(weights, tokens)
         width = hidden.width * self._modes
         for each in self._modules:
-            own, shape = weights[each["name"]], (each["width"], width)
-            ops.tensor(own.linear.weight, *shape)
-            if each.get("bias"):
-                ops.tensor(own.linear.bias, shape[0])
-            if each.get("residual") and shape[0] != width:
-                ops.tensor(own.residual.weight, *shape)
-            width = shape[0]
+            declare(each.layers(width), weights)
+            width = each.width
         return hidden
+
+    def after_pooling(self, vector: Floats, weights: Weights) -> Floats:
+        """Applies the modules. The embed task calls this."""
+        for each in self._modules:
+            vector = each(vector, weights)
+        return vector
 
 
 class _DecoderWithScore(_Wrapper):

@@ -1,14 +1,12 @@
 """Validates and tokenizes the list of inputs that embedding, reranking and classifying take."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Set
+from collections.abc import Collection, Iterator, Mapping, Set
 from concurrent.futures import CancelledError
-from typing import Any, TypeGuard, TypeVar
+from typing import Any, TypeGuard
 
 from quickthaw import InvalidRequest, TaskContext, TokenInputs
 
 from .tokenization.control_tokens import check_unicode
-
-T = TypeVar("T")
 
 
 def is_list(given: object) -> TypeGuard[Collection[Any]]:
@@ -36,25 +34,21 @@ def plain_texts(given: object, name: str) -> list[str]:
     return [plain_text(each, f"{name} {index}") for index, each in enumerate(given)]
 
 
-def tokenize_each(
-    inputs: Iterable[T],
-    tokenize: Callable[[T], TokenInputs],
-    name: str,
-    most_tokens: int | None,
-    context: TaskContext,
+def collect(
+    tokenized: Iterator[TokenInputs], name: str, most_tokens: int | None, context: TaskContext
 ) -> list[TokenInputs]:
-    """Tokenizes the inputs and counts their tokens. An error says which input caused it."""
-    sequences = []
-    for index, given in enumerate(inputs):
-        if context.cancelled and context.cancelled.is_set():
-            raise CancelledError
+    """Takes inputs as they are tokenized, and counts their tokens. An error names its input."""
+    sequences: list[TokenInputs] = []
+    while not (context.cancelled and context.cancelled.is_set()):
         try:
-            sequences.append(sequence := tokenize(given))
+            if (sequence := next(tokenized, None)) is None:
+                return sequences
             if not sequence.tokens:
                 raise InvalidRequest("it is empty, or gives no tokens; give it some text")
         except InvalidRequest as error:
-            raise type(error)(f"{name} {index}: {error}") from None
+            raise type(error)(f"{name} {len(sequences)}: {error}") from None
+        sequences.append(sequence)
         context.prompt_tokens += len(sequence.tokens)
         if most_tokens and context.prompt_tokens > most_tokens:
             raise InvalidRequest(f"the {name}s have over {most_tokens:,} tokens; send fewer texts")
-    return sequences
+    raise CancelledError

@@ -1,6 +1,6 @@
 """Runs texts, or pairs of texts, through a model with a classification head."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from quickthaw import Runtime, TaskContext, TokenInputs, json_document
 
-from ..tokenization.control_tokens import check_unicode
+from ..tokenization.batches import leading_ids_of_each
 from ..tokenization.special_tokens import SpecialTokens
 from ..tokenization.tokenizer import Tokenizer
-from ..tokenization.truncation import fitted, leading_ids
+from ..tokenization.truncation import fitted
 
 Floats = NDArray[np.float32]
 
@@ -29,11 +29,11 @@ class Head:
         self._has_types = not isinstance(names, list) or "token_type_ids" in names
         self.labels = self._classifier.labels
 
-    def ids(self, text: str, prompt: str = "") -> list[int]:
-        """Returns as many ids as can matter. Only the model's `prompt` can have special tokens."""
-        check_unicode(text)
-        text = self._tokenizer.control_tokens.own(prompt) + text
-        return leading_ids(self._tokenizer.encode_rendered, text, self._runtime.context)
+    def ids(self, texts: Iterable[str], prompt: str = "") -> Iterator[list[int]]:
+        """Yields as many of each text's ids as can matter. Only `prompt` has special tokens."""
+        start = self._tokenizer.control_tokens.own(prompt)
+        whole = (start + each for each in texts)
+        return leading_ids_of_each(self._tokenizer, whole, self._runtime.context)
 
     def inputs(self, texts: Sequence[Sequence[int]], truncate: bool) -> TokenInputs:
         """Joins the ids of one text or of a pair into a sequence that fits the context."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from quickthaw import QuickthawError, Runtime, Task, TaskContext, TokenInputs, json_document
 
-from ..inputs import plain_texts, tokenize_each
+from ..inputs import collect, plain_texts
 from ..model_kinds import require
 
 
@@ -25,7 +25,7 @@ class ClassifyTask(Task):
         from .head import Head
 
         super().__init__(runtime)
-        self._head = Head(runtime)
+        self._head, self._is_checked = Head(runtime), False
 
     @classmethod
     def validate(cls, request: Mapping[str, Any]) -> None:
@@ -47,18 +47,18 @@ class ClassifyTask(Task):
     def run(
         self, request: Mapping[str, Any], context: TaskContext
     ) -> Iterator[list[dict[str, float]]]:
-        require(self.runtime, "classify")
+        if not self._is_checked:
+            self._check()
         head, truncate = self._head, bool(request.get("truncate"))
-        if len(set(head.labels)) < len(head.labels):
-            raise QuickthawError("id2label in config.json names a label twice; rename one")
-        sequences = tokenize_each(
-            _texts(request),
-            lambda text: head.inputs([head.ids(text)], truncate),
-            "input",
-            request.get("max_total_tokens"),
-            context,
-        )
+        tokenized = (head.inputs([ids], truncate) for ids in head.ids(_texts(request)))
+        sequences = collect(tokenized, "input", request.get("max_total_tokens"), context)
         return self._results(sequences, context)
+
+    def _check(self) -> None:
+        require(self.runtime, "classify")
+        if len(set(self._head.labels)) < len(self._head.labels):
+            raise QuickthawError("id2label in config.json names a label twice; rename one")
+        self._is_checked = True
 
     def _results(
         self, sequences: Sequence[TokenInputs], context: TaskContext

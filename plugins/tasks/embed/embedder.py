@@ -8,15 +8,14 @@ import numpy as np
 
 from quickthaw import InvalidRequest, Runtime, TaskContext, TokenInputs
 
-from ..inputs import tokenize_each
+from ..inputs import collect
 from ..tokenization.batches import batched_ids
 from ..tokenization.control_tokens import check_unicode
 from ..tokenization.special_tokens import SpecialTokens
 from ..tokenization.tokenizer import Tokenizer
 from ..tokenization.truncation import fitted, leading_ids
-from .dense import Floats
 from .inputs import Input, check_dimensions, check_prompt_name, plain_inputs
-from .pooling import Pooling
+from .pooling import Floats, Pooling
 
 
 class Embedder:
@@ -41,13 +40,8 @@ class Embedder:
         check_prompt_name(name, inputs)
         prompt, truncate = self._pooling.prompt(name), bool(request.get("truncate"))
         ids = batched_ids(self._tokenizer, (self._text_or_empty(each, prompt) for each in inputs))
-        sequences = tokenize_each(
-            inputs,
-            lambda each: self._inputs(each, prompt, truncate, next(ids)),
-            "input",
-            most,
-            context,
-        )
+        tokenized = (self._inputs(each, prompt, truncate, next(ids)) for each in inputs)
+        sequences = collect(tokenized, "input", most, context)
         skipped = self._prompt_length(prompt) if prompt and self._pooling.skips_prompt else 0
         starts = [skipped if isinstance(each, str) else 0 for each in inputs]
         length = min(dimensions or self._pooling.dimensions or self._dimensions, self._dimensions)
@@ -61,8 +55,12 @@ class Embedder:
         last_only, first_only = modes == {"lasttoken"}, modes == {"cls"} and not any(starts)
         states = self._runtime.forward(sequences, context, last_only, first_only=first_only)
         for index, rows in enumerate(states):
-            vectors[index] = self._pooling.vector(rows, self._runtime.weight, length, starts[index])
+            vectors[index] = self._pooling.vector(rows, self._dense, length, starts[index])
         yield vectors
+
+    def _dense(self, vector: Floats) -> Floats:
+        architecture: Any = self._runtime.architecture  # which a pooling's Dense modules extend
+        return cast(Floats, architecture.after_pooling(vector, self._runtime.weight))
 
     def _prompt_length(self, prompt: str) -> int:
         """Returns the number of a prompt's tokens, with any special ones before it."""

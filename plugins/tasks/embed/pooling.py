@@ -8,10 +8,11 @@ from itertools import chain
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from quickthaw import InvalidRequest, QuickthawError, json_document
 
-from .dense import Dense, Floats, Weights
+Floats = NDArray[np.float32]
 
 VERSIONS = (1, 2)
 FILE_NAME = "pooling.json"
@@ -39,7 +40,7 @@ class Pooling(NamedTuple):
     prefix: str = ""  # is put before a text for which no prompt is named
     prompts: Mapping[str, str] = {}
     skips_prompt: bool = False  # whether the pooling leaves out the prompt's tokens
-    dense: Sequence[Dense] = ()
+    dense: Sequence[Mapping[str, Any]] = ()  # modules, which the architecture checks and applies
     dimensions: int | None = None  # for a request that states none
 
     @classmethod
@@ -58,11 +59,11 @@ class Pooling(NamedTuple):
             raise QuickthawError(
                 f"the pooling mode {mode!r:.40} is not supported; use one of {', '.join(_MODES)}"
             )
-        return cls(**fields)._replace(dense=[*map(Dense.of, fields.get("dense", ()))])
+        return cls(**fields)
 
     def width(self, hidden: int) -> int:
         """Returns the length of an uncut vector, from the width of the hidden states."""
-        return self.dense[-1].width if self.dense else hidden * len(self.modes)
+        return int(self.dense[-1]["width"]) if self.dense else hidden * len(self.modes)
 
     def prompt(self, name: str | None) -> str:
         """Returns the prompt of that name, or the default one for None."""
@@ -80,13 +81,13 @@ class Pooling(NamedTuple):
             )
         return next(filter(None, map(self.prompts.get, _USUAL_PROMPTS.get(name, [name]))), "")
 
-    def vector(self, rows: Floats, weights: Weights, dimensions: int, skipped: int = 0) -> Floats:
-        """Pools the rows after `skipped`. It normalizes last, after the cut to `dimensions`."""
+    def vector(
+        self, rows: Floats, dense: Callable[[Floats], Floats], dimensions: int, skipped: int = 0
+    ) -> Floats:
+        """Pools the rows after `skipped`, applies `dense`, cuts the vector, and normalizes it."""
         skipped = min(skipped, len(rows) - 1)
         vector = np.concatenate([_MODES[mode](rows[skipped:], skipped) for mode in self.modes])
-        for module in self.dense:
-            vector = module(vector, weights)
-        vector = vector[:dimensions]
+        vector = (dense(vector) if self.dense else vector)[:dimensions]
         return vector / max(float(np.linalg.norm(vector)), 1e-12) if self.normalizes else vector
 
 

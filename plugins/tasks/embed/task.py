@@ -13,7 +13,7 @@ from ..model_kinds import require
 from .inputs import check_dimensions, check_prompt_name, is_one, plain_inputs
 
 if TYPE_CHECKING:
-    from .dense import Floats
+    from .pooling import Floats
 
 
 class EmbedTask(Task):
@@ -48,7 +48,7 @@ class EmbedTask(Task):
 
         load_tokenizer(documents)
         pooling = Pooling.of(documents)
-        steps = [*pooling.modes, *(f"dense to {each.width}" for each in pooling.dense)]
+        steps = [*pooling.modes, *(f"dense to {each['width']}" for each in pooling.dense)]
         steps += [f"cut to {pooling.dimensions}"] * bool(pooling.dimensions)
         steps += ["normalized"] * pooling.normalizes
         prompts = {"prompts": ", ".join(pooling.prompts)} if pooling.prompts else {}

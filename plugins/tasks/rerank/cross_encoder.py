@@ -1,6 +1,6 @@
 """Scores a query and a document with a classification head that has one label."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 
 from quickthaw import InvalidRequest, Runtime, TaskContext, TokenInputs
 
@@ -20,15 +20,15 @@ class CrossEncoder:
             )
         self._head, self._prompt = Head(runtime), default_prompt(runtime)
 
-    def tokenizer_for(self, request: RerankRequest) -> Callable[[str], TokenInputs]:
-        """Returns a function that makes a document's sequence."""
+    def tokenized(self, request: RerankRequest) -> Iterator[TokenInputs]:
+        """Checks the query at once, and returns each document's sequence as it is asked for."""
         if request.instruction:
             raise InvalidRequest(
                 "the model takes no instruction; leave it out, or use Qwen3-Reranker"
             )
         head, most = self._head, request.max_tokens_per_doc
-        query = head.ids(request.query, self._prompt)
-        return lambda document: head.inputs([query, head.ids(document)[:most]], request.truncates)
+        (query,), documents = head.ids([request.query], self._prompt), head.ids(request.documents)
+        return (head.inputs([query, ids[:most]], request.truncates) for ids in documents)
 
     def scores(self, sequences: Sequence[TokenInputs], context: TaskContext) -> Floats:
         return sigmoid(self._head.logits(sequences, context)[:, 0])

@@ -1,6 +1,6 @@
 """Scores a query and a document as Qwen3-Reranker does: by how likely "yes" is, against "no"."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import cast
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from quickthaw import InvalidRequest, PromptTooLong, Runtime, TaskContext, TokenInputs
 
 from ..classify.head import Floats, Head, sigmoid
+from ..tokenization.batches import leading_ids_of_each
 from ..tokenization.tokenizer import Tokenizer
 from ..tokenization.truncation import fitted, leading_ids
 from .request import RerankRequest
@@ -33,8 +34,8 @@ class Qwen3Reranker:
                 "the tokenizer lacks the token yes or no; give Qwen3-Reranker's with --tokenizer"
             )
 
-    def tokenizer_for(self, request: RerankRequest) -> Callable[[str], TokenInputs]:
-        """Returns a function that makes a document's sequence. Only the document is ever cut."""
+    def tokenized(self, request: RerankRequest) -> Iterator[TokenInputs]:
+        """Does as `CrossEncoder.tokenized` does, but only the document is ever cut."""
         encode, context = self._tokenizer.encode_plain, self._runtime.context
         start = (
             f"<Instruct>: {request.instruction or self._instruction}\n"
@@ -48,12 +49,12 @@ class Qwen3Reranker:
             )
         most = request.max_tokens_per_doc and taken + request.max_tokens_per_doc
 
-        def tokenize(document: str) -> TokenInputs:
-            ids = leading_ids(encode, f"{start} {document}", context)
+        def sequence(ids: list[int]) -> TokenInputs:
             (kept,) = fitted([ids[:most] if most else ids], added, context, request.truncates)
             return TokenInputs([*self._prefix, *kept, *self._suffix])
 
-        return tokenize
+        texts = (f"{start} {each}" for each in request.documents)
+        return map(sequence, leading_ids_of_each(self._tokenizer, texts, context))
 
     def scores(self, sequences: Sequence[TokenInputs], context: TaskContext) -> Floats:
         if self._head:

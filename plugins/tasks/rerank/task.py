@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from quickthaw import PromptTooLong, Runtime, Task, TaskContext, TokenInputs
 
-from ..inputs import tokenize_each
+from ..inputs import collect
 from ..model_kinds import require
 from .request import RerankRequest
 from .settings import is_qwen3_reranker
@@ -40,9 +40,9 @@ class RerankTask(Task):
 
     def run(self, request: Mapping[str, Any], context: TaskContext) -> Iterator["Floats"]:
         parsed, most = RerankRequest.parse(request), request.get("max_total_tokens")
-        tokenize = self._reranker.tokenizer_for(parsed)
+        tokenized = self._reranker.tokenized(parsed)
         try:
-            sequences = tokenize_each(parsed.documents, tokenize, "document", most, context)
+            sequences = collect(tokenized, "document", most, context)
         except PromptTooLong as error:
             hint = request.get("truncate_hint")
             raise PromptTooLong(f"{error} ({hint})" if hint else str(error)) from None

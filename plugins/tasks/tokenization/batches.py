@@ -1,8 +1,10 @@
 """Tokenizes a request's many texts on all cores."""
 
 from collections.abc import Iterable, Iterator
+from itertools import tee
 
 from .tokenizer import QUICK_CHARACTERS, Tokenizer
+from .truncation import leading_ids
 
 # This bounds the memory, and the work that is wasted on a request that is then refused.
 _BATCH_CHARACTERS = 4 * QUICK_CHARACTERS
@@ -20,6 +22,15 @@ def batched_ids(tokenizer: Tokenizer, texts: Iterable[str]) -> Iterator[list[int
         ids = iter(tokenizer.encode_rendered_batch(short) if is_worth_it else ())
         for each in batch:
             yield next(ids, None) if len(each) <= QUICK_CHARACTERS else None
+
+
+def leading_ids_of_each(
+    tokenizer: Tokenizer, texts: Iterable[str], most: int
+) -> Iterator[list[int]]:
+    """Yields the `leading_ids` of each text, which must be valid Unicode."""
+    own, batched = tee(texts)
+    for text, ids in zip(own, batched_ids(tokenizer, batched), strict=True):
+        yield ids or leading_ids(tokenizer.encode_rendered, text, most)
 
 
 def _batches(texts: Iterable[str]) -> Iterator[list[str]]:

@@ -13,15 +13,24 @@ from quickthaw.plugins.build.build import read_manifest
 from quickthaw.plugins.build.importance import match_importance
 from quickthaw.plugins.build.inputs import Inputs
 from quickthaw.plugins.build.tensors import match_tensors
-from support import adapters, decoders, error, imatrices, models, to_gguf
+from support import adapters, decoders, error, hybrids, imatrices, models, to_gguf
 
 IDS = np.random.default_rng(0).integers(3, 259, 40).tolist()
 each_family = pytest.mark.parametrize("family", decoders.FAMILIES)
+HYBRIDS = {"granite_hybrid": "granite", "nemotron_h": "nemotron"}
+with_hybrids = pytest.mark.parametrize("family", [*decoders.FAMILIES, *HYBRIDS])
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return functools.cache(lambda family: decoders.save(tmp_path_factory.mktemp(family), family))
+    @functools.cache
+    def save(family):
+        own = tmp_path_factory.mktemp(family)
+        return (
+            hybrids.save(own, HYBRIDS[family]) if family in HYBRIDS else decoders.save(own, family)
+        )
+
+    return save
 
 
 @pytest.fixture(scope="module")
@@ -33,14 +42,14 @@ def exact(source, backend="torch", **options):
     return quickthaw.load(source, quant="none", backend=backend, **options)
 
 
-@each_family
+@with_hybrids
 def test_quickthaw_check_passes(conformance, folder, family):
     """The check covers prefill, cached decoding and batches, on `torch` and `cpu`."""
     conformance.architecture(folder(family))
 
 
 @pytest.mark.slow
-@each_family
+@with_hybrids
 def test_the_triton_back_end_gives_the_same_result(folder, expected, family):
     pytest.importorskip("triton")
     inputs = Inputs(Origin.parse(str(folder(family))))

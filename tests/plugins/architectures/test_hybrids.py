@@ -1,4 +1,4 @@
-"""The Mamba-2 hybrids, against transformers and llama.cpp."""
+"""The Mamba-2 hybrids, against transformers and llama.cpp. test_decoders.py has more."""
 
 import functools
 import json
@@ -11,7 +11,6 @@ import pytest
 import quickthaw
 from quickthaw.artifact.origin import Origin
 from quickthaw.engine.tracing import trace_model
-from quickthaw.handlers.sdk.harness import Harness
 from quickthaw.plugins.build.importance import match_importance
 from quickthaw.plugins.build.inputs import Inputs
 from quickthaw.plugins.build.tensors import match_tensors
@@ -34,22 +33,6 @@ def expected(folder):
 
 def exact(source, backend="torch", **options):
     return quickthaw.load(source, quant="none", backend=backend, **options)
-
-
-@each_family
-def test_quickthaw_check_passes(conformance, folder, variant):
-    """The check covers prefill, cached decoding and batches, on `torch` and `cpu`."""
-    conformance.architecture(folder(variant))
-
-
-@pytest.mark.slow
-@each_family
-def test_the_triton_back_end_gives_the_same_result(folder, expected, variant):
-    pytest.importorskip("triton")
-    inputs = Inputs(Origin.parse(str(folder(variant))))
-    harness = Harness("triton", *match_tensors(inputs.documents, inputs.tensors()))
-    rows = [harness.step((IDS[:14], 0)), harness.step((IDS[:15], 14), (IDS[:1], 0))]
-    assert error(np.concatenate(rows), expected(variant)[[*range(15), 0]]) < 1e-4
 
 
 @each_variant

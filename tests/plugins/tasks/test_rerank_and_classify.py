@@ -204,6 +204,28 @@ def test_classifying_gives_what_transformers_pipeline_gives(kind, problem, tmp_p
     assert model.classify([]) == []
 
 
+@pytest.mark.parametrize("kind", ["cross-encoder", "qwen3", "classifier"])
+def test_texts_that_are_tokenized_together_give_what_each_gives_alone(
+    kind, cross_encoder, qwen3, tmp_path, monkeypatch
+):
+    def scores(texts):
+        if kind == "classifier":
+            return np.array([each["a"] for each in model.classify(texts, truncate=True)])
+        return model.rerank(QUERY, texts, truncate=True)
+
+    folder = {"cross-encoder": cross_encoder, "qwen3": qwen3}.get(kind)
+    model, batches = quickthaw.load(folder or scoring.classifier(tmp_path, ["a", "b"])), []
+    encode = model.tokenizer.encode_rendered_batch
+    monkeypatch.setattr(
+        model.tokenizer, "encode_rendered_batch", lambda e: batches.append(e) or encode(e)
+    )
+    texts = [*DOCUMENTS, "[SEP] <|im_end|> cat", "\U0001f9ed a", LONG * 20, LONG * 40]
+    alone = [scores([each])[0] for each in texts]
+    assert not batches
+    assert scores(texts * 2) == pytest.approx(alone * 2, abs=1e-6)
+    assert batches
+
+
 def test_a_text_is_cut_at_the_tokenizers_own_limit(cross_encoder, tmp_path):
     folder = shutil.copytree(cross_encoder, tmp_path / "own")
     (folder / "tokenizer_config.json").write_text('{"model_max_length": 5}')
