@@ -157,7 +157,7 @@ class Loader:
             backend = self.backend()
         runtime, wait, origin = assemble(manifest, download, file, backend, self.config)
         if self.config.draft:
-            runtime.scheduler.speculator.use_draft_model(runtime, backend, self.config)
+            runtime.scheduler.speculator.use_draft_model(runtime, wait, self)
         origin = "miss" if self.finder.has_built else origin
         model = Model(runtime, manifest.digest, origin, wait, self.lora)
         with timeline.span("tokenizer and template"):

@@ -96,6 +96,8 @@ class Manifest(NamedTuple):
                 f"the artifact {self.key} is a LoRA adapter, and no model; "
                 f"give {lora['base']['model']} as the model, and this key as --lora"
             )
+        if "mtp" in self.recipe:
+            raise QuickthawError(f"the artifact {self.key} is an MTP head; give it as --draft")
         for kind, own in PLUGIN_KINDS.items():
             for name, package in self.plugins.get(kind, {}).items():
                 if name not in own or own.third_party(name) != package:

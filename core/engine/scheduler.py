@@ -229,7 +229,8 @@ class Scheduler:
             return None
         with timeline.span("run layers"):
             draws = [next(each) for each in sources if each]
-            return self._device_sampler.draw(step_of(chunks, Stage(), None), draws)
+            step = self.speculator.observe(chunks, step_of(chunks, Stage(), None))
+            return self._device_sampler.draw(step, draws)
 
     def _compute(self, steps: Sequence[Sequence[Chunk]]) -> Iterator[Floats]:
         """Yields each step's logits in turn, since those of a whole prompt may not fit memory."""
@@ -237,7 +238,8 @@ class Scheduler:
         for stage in self._stages(steps):
             for index, chunks in enumerate(steps):
                 with timeline.span("run layers"):
-                    hidden[index] = self._runner.run(step_of(chunks, stage, hidden.get(index)))
+                    step = step_of(chunks, stage, hidden.get(index))
+                    hidden[index] = self._runner.run(self.speculator.observe(chunks, step))
                 if stage.is_last:
                     yield hidden.pop(index)
 

@@ -91,6 +91,9 @@ class _Report:
             ranks = {each.shape[0] for n, each in manifest.tensors.items() if n.endswith("lora_A")}
             self.facts |= {"format": "LoRA adapter", "base": str(base), "rank": max(ranks)}
             return self._add_tensors(manifest.tensors)
+        if "mtp" in manifest.recipe:
+            self.facts["format"] = "MTP head"
+            return self._add_tensors(manifest.tensors)
         if prefix := manifest.recipe.get("prefix"):
             size = manifest.files[prefix["file"]].size
             facts = {"tokens": len(prefix["tokens"]), "kv_type": prefix["kv_type"], "bytes": size}

@@ -54,7 +54,8 @@ LOAD_FLAGS: dict[str, dict[str, Any]] = {
     },
     "draft": {
         "metavar": "MODEL",
-        "help": "a small model with the same tokenizer, for speculative decoding (QUICKTHAW_DRAFT)",
+        "help": "for speculative decoding: a small model with the same tokenizer, or `mtp` for "
+        "the checkpoint's own multi-token prediction head (QUICKTHAW_DRAFT)",
     },
     "use": {"action": "append", "metavar": "KIND=NAME", "help": "a plugin's part (QUICKTHAW_USE)"},
     "pin": {"metavar": "DIGEST", "help": "run only this manifest (QUICKTHAW_PIN)"},

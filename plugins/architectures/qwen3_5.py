@@ -1,6 +1,6 @@
 """Implements Qwen3.5, with three Gated DeltaNet layers for each layer of gated attention."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from quickthaw import Module, Value, ops
@@ -14,7 +14,7 @@ _DEFAULTS = {"head_dim": 256, "max_position_embeddings": 32768, "partial_rotary_
 
 
 class Qwen35(Llama):
-    ignored = ("mtp.*", "model.mtp.*")  # the multi-token prediction head
+    ignored: Sequence[str] = ("mtp.*", "model.mtp.*")  # the MTP head is an artifact of its own
     has_partial_rope = True
     norm_shift = 1
 

@@ -12,6 +12,13 @@ from .gguf import GgufDialect, Settings, layer_of, of_vector, vector
 from .qwen3_5 import Qwen35
 from .tensors import Tensors, as_depthwise, picked
 
+_MTP_NAMES = {
+    "nextn.eh_proj.weight": "mtp.fc.weight",
+    "nextn.enorm.weight": "mtp.pre_fc_norm_embedding.weight",
+    "nextn.hnorm.weight": "mtp.pre_fc_norm_hidden.weight",
+    "nextn.shared_head_norm.weight": "mtp.norm.weight",
+}
+
 
 class Qwen35InGguf(GgufDialect):
     model_type = "qwen3_5_text"
@@ -69,12 +76,24 @@ class Qwen35InGguf(GgufDialect):
                 halves = np.split(np.arange(tensor.shape[0]), [-last])
                 for each, rows in zip(names, halves, strict=True):
                     found[name.replace(module, each)] = picked(tensor, rows)
-            elif layer is None or layer < config["num_hidden_layers"]:  # not the MTP head
+            elif layer is None or layer < config["num_hidden_layers"]:
                 found[name] = tensor
             if module == "ssm_out" and heads != config["linear_num_key_heads"]:
                 order = _as_stored(config, tensor.shape[-1], size).astype(np.float32)
                 orders[f"{self.renamed(name)}_order"] = of_vector(order)
-        return super().tensors(config, found) | orders
+        # Ollama's files have `mtp.*` tensors too, in a layout of its own.
+        found = {name: each for name, each in found.items() if not name.startswith("mtp.")}
+        return super().tensors(config, found) | orders | self._mtp_head(config, stored)
+
+    def _mtp_head(self, config: Settings, stored: Tensors) -> dict[str, Tensor]:
+        """Returns any multi-token prediction head, which is the block after the model's last."""
+        layer, found = config["num_hidden_layers"], {}
+        for name, tensor in stored.items():
+            ours = self.renamed(name).replace(f"model.layers.{layer}.", "mtp.layers.0.")
+            ours = _MTP_NAMES.get(name.removeprefix(f"blk.{layer}."), ours)
+            if layer_of(name)[0] == layer and ours.startswith("mtp."):
+                found[ours] = self.restored(name, tensor, config)
+        return found
 
     def column_order(self, name: str, model: Architecture) -> NDArray[np.intp] | slice:
         """Returns the index that puts the columns of a GGUF matrix in the checkpoint's order."""

@@ -43,14 +43,20 @@ def promote(store: Store, name: refs.Name, artifact: str | None, force: bool) ->
 
 
 def _refuse_other_kind(store: Store, old: refs.Ref, new: Manifest) -> None:
-    """Refuses to turn a model's name into an adapter's, or the reverse, as a wrong key would."""
+    """Refuses to turn a model's name into an adapter's or a head's, as a wrong key would."""
     with suppress(NotFound, Damaged):  # a name whose artifact is gone may become anything
-        kinds = ["an adapter" if base_of(e) else "a model" for e in (refs.follow(store, old), new)]
+        kinds = [_kind(each) for each in (refs.follow(store, old), new)]
         if kinds[0] != kinds[1]:
             raise QuickthawError(
                 f"{old.name} is {kinds[0]}, but {new.key} is {kinds[1]}; check the key in "
                 "`quickthaw ls`, or promote it to another name"
             )
+
+
+def _kind(manifest: Manifest) -> str:
+    if "mtp" in manifest.recipe:
+        return "an MTP head"
+    return "an adapter" if base_of(manifest) else "a model"
 
 
 def refuse_if_ambiguous(store: Store, name: refs.Name, artifact: str | None = None) -> None:

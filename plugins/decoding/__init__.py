@@ -25,6 +25,11 @@ def quickthaw_engine_parts() -> dict[str, str]:
 
 
 @hookimpl
+def quickthaw_builders() -> dict[str, str]:
+    return {"draft": f"{__name__}.draft_loader:publisher"}
+
+
+@hookimpl
 def quickthaw_proposers() -> dict[str, str]:
     return {
         "ngram": f"{__name__}.ngram_proposer:NgramProposer",

@@ -1,4 +1,4 @@
-"""Proposes draft tokens for speculative decoding with a draft model."""
+"""Proposes draft tokens for speculative decoding with a draft model or an MTP head."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ import numpy as np
 from quickthaw import Sampler
 
 from .draft_model import DraftModel
-from .draft_runner import DraftRunner, DraftSequence
+from .draft_runner import Drafter, DraftSequence
 from .sampler import Floats, StandardSampler
 
 # A step has room for 11 draft tokens for a lone answer, 5 for each of two, and 3 for each of three.
@@ -55,7 +55,7 @@ class DraftProposer:
             self._model.fail(error)
             return []
 
-    def _draft(self, runner: DraftRunner, tokens: Sequence[int], most: int) -> list[int]:
+    def _draft(self, runner: Drafter, tokens: Sequence[int], most: int) -> list[int]:
         cheap = _CHEAP_TOKENS if most >= _ROOM_ALONE and not self._is_recurrent else 0
         self._guessed_at, draft, chance = len(tokens), list[int](), 1.0
         logits = runner.follow(self._sequence, tokens, most)

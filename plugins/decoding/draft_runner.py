@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 
 from quickthaw.contracts.quantization import Floats
 from quickthaw.contracts.step import PAGE_TOKENS, STEP_TOKENS, Span, Step
+from quickthaw.engine.batch import Chunk
 from quickthaw.engine.runtime import ModelRuntime
 from quickthaw.graph import nodes
 
@@ -27,6 +29,16 @@ class DraftSequence:
     slot: int = 0
 
 
+class Drafter(Protocol):
+    """Gives the logits of draft tokens, from a draft model or a multi-token prediction head."""
+
+    def observe(self, chunks: Sequence[Chunk], step: Step) -> Step: ...
+    def follow(
+        self, sequence: DraftSequence, tokens: Sequence[int], most: int
+    ) -> Floats | None: ...
+    def extend(self, sequence: DraftSequence, token: int) -> Floats: ...
+
+
 class DraftRunner:
     """Is used only inside the target's steps, and so by one thread at a time."""
 
@@ -37,6 +49,10 @@ class DraftRunner:
         self._is_recurrent = any(map(nodes.keeps_state, runtime.graph.nodes))
         self._slots = range(1, state_slots if self._is_recurrent else MOST_ANSWERS + 1)
         self._held: dict[DraftSequence, None] = {}  # the most recently used last
+
+    def observe(self, chunks: Sequence[Chunk], step: Step) -> Step:
+        """Returns the target's step as it is, since a draft model needs only the tokens."""
+        return step
 
     def follow(self, sequence: DraftSequence, tokens: Sequence[int], most: int) -> Floats | None:
         """Returns the logits after `tokens`, with room for `most` draft tokens to follow.

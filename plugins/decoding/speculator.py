@@ -4,13 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from quickthaw import PagePolicy, Sampler, registered
-from quickthaw.config import LoadConfig
-from quickthaw.contracts.backend import Backend
 from quickthaw.contracts.quantization import Floats
-from quickthaw.contracts.step import PAGE_TOKENS
+from quickthaw.contracts.step import PAGE_TOKENS, Step
 from quickthaw.engine.batch import Chunk, ScheduledSequence
 from quickthaw.engine.runtime import ModelRuntime
 from quickthaw.engine.scheduler import MOST_UNREAD
+from quickthaw.loading import Loader
 
 if TYPE_CHECKING:
     from .draft_model import DraftModel
@@ -31,11 +30,13 @@ class Speculator:
         self._needs_draft_model = is_recurrent or is_on_gpu
         self.draft_model: DraftModel | None = None
 
-    def use_draft_model(self, runtime: ModelRuntime, backend: Backend, config: LoadConfig) -> None:
-        """Takes `config.draft` as the draft model, without loading it yet."""
+    def use_draft_model(
+        self, runtime: ModelRuntime, wait: Callable[[float | None], bool], loader: Loader
+    ) -> None:
+        """Takes the loader's `draft`, without loading it yet. `wait` is for the model's weights."""
         from .draft_model import DraftModel
 
-        self.draft_model = DraftModel(runtime, backend, config)
+        self.draft_model = DraftModel(runtime, wait, loader)
 
     def wait(self) -> None:
         if self.draft_model:
@@ -68,6 +69,16 @@ class Speculator:
             each._replace(draft=self._draft(each.sequence, room)) if each.rows else each
             for each in chunks
         ]
+
+    def observe(self, chunks: Sequence[Chunk], step: Step) -> Step:
+        """Returns the step to run, which may ask for the hidden states that an MTP head reads."""
+        if not (self.draft_model and (runner := self.draft_model.runner)):
+            return step
+        try:
+            return runner.observe(chunks, step)
+        except Exception as error:
+            self.draft_model.fail(error)
+            return step
 
     def verify(self, chunk: Chunk, rows: Floats) -> None:
         """Extends a sequence for as long as its draft was right. `rows` are the draft's logits.

@@ -33,10 +33,12 @@ PRIVATE_USERS = tuple(
         *("architectures.with_head", "build", "lora", "prefixes"),
         *("decoding.encoder", "decoding.encoder_batching", "decoding.state_caching"),
         *("decoding.draft_model", "decoding.draft_runner", "decoding.speculator"),
+        *("decoding.draft_loader", "decoding.mtp_building", "decoding.mtp_runner"),
         *("stores.baked", "stores.on_demand", "stores.weight_cache"),
     )
 )
-LORA_ON_BUILD = ["lora", "plugins", "build"]  # an adapter is published as a model is
+# An adapter and an MTP head are published as a model is.
+BUILD_USERS = ("quickthaw.plugins.lora", "quickthaw.plugins.decoding.mtp_building")
 HANDLER_LAYERS = ["addresses bridge process", "app", "jobs", "api"]  # and then all the others
 
 
@@ -91,7 +93,8 @@ def is_allowed(importer, imported, name):
         return other[0] not in FOLDERS and (not own[0] or bool(is_lower))
     if own[0] == "plugins":
         is_private = importer.startswith(PRIVATE_USERS) and other[0] not in FOLDERS
-        return is_public or own == other or is_private or [own[1], *other] == LORA_ON_BUILD
+        builds = importer.startswith(BUILD_USERS) and other == ["plugins", "build"]
+        return is_public or own == other or is_private or builds
     if own[0] == other[0] == "handlers":
         return _rank(HANDLER_LAYERS, other[1]) <= _rank(HANDLER_LAYERS, own[1])
     if own[0] == "handlers" and other == ["plugins", "build"]:

@@ -18,7 +18,7 @@ from quickthaw.restore.download import Download
 from quickthaw.restore.packed_model import PackedModel
 
 from ..build import ArtifactFormat, Build
-from ..default_names import ARTIFACT_FORMAT, GPU_BACKEND, LORA_BUILDER
+from ..default_names import ARTIFACT_FORMAT, DRAFT_BUILDER, GPU_BACKEND, LORA_BUILDER
 from ..gpu import compiling_backend
 from ..inputs import Inputs
 from ..publishing import Publisher
@@ -46,24 +46,28 @@ class BuildCommand(Command):
             metavar="NAME=DIR_OR_HUB_ID",
             help="publish a PEFT LoRA for this model, and promote it as NAME; may be repeated",
         )
+        parser.add_argument(
+            "--draft", metavar="MODEL", help="build this draft model too, or with `mtp` the head"
+        )
         parser.add_argument("--force", action="store_true", help="build even if the store has it")
         parser.add_argument(
             "--no-promote", dest="promote", action="store_false", help="leave the model's ref alone"
         )
 
     def run(self, arguments: Namespace) -> None:
-        """Prints the artifact's key, the digest of any compiled kernels, and each adapter's key."""
+        """Prints the artifact's key, any kernels' digest, and any draft's and adapters' keys."""
         loras = _parse_loras(arguments.lora)
         if is_key(arguments.model) and not (arguments.gpu or loras):
             raise InvalidRequest(
                 "a key names no source to build from; give the model that `ls` shows"
             )
-        if arguments.out and (arguments.store or arguments.force or arguments.gpu or loras):
+        in_store = arguments.store, arguments.force, arguments.gpu, loras, arguments.draft
+        if arguments.out and any(in_store):
             raise InvalidRequest(
-                "--out writes a new folder; leave out --store, --force, --gpu and --lora"
+                "--out writes a new folder; leave out --store, --force, --gpu, --lora and --draft"
             )
         quant, threads = named_quant(arguments), config.threads(arguments.threads)
-        kernels, adapters = {}, {}
+        kernels, adapters, draft = {}, {}, None
         if place := arguments.out:
             build = Build(Inputs(named_origin(arguments)), quant)
             manifest, has_built = build.export(Path(place).expanduser(), threads), True
@@ -75,25 +79,26 @@ class BuildCommand(Command):
                 _publish(store, arguments, quant, threads),
             )
             kernels = {"kernels": compile_kernels(manifest)} if compile_kernels else {}
+            draft = arguments.draft and _publish_draft(store, arguments, quant, threads)
             if loras:
                 release = registry.builders[LORA_BUILDER](store, name, manifest)
                 options = {"force": arguments.force, "promote": arguments.promote}
                 for each, source in loras.items():
                     adapters[each] = release.publish(each, source, arguments.token, **options)
         if arguments.json:
+            facts = _facts(manifest, has_built) | kernels
+            facts |= {"draft": _facts(*draft)} if draft else {}
             listed = {"loras": {each: _facts(*built) for each, built in adapters.items()}}
-            return print(
-                json.dumps(_facts(manifest, has_built) | kernels | (listed if loras else {}))
-            )
+            return print(json.dumps(facts | (listed if loras else {})))
         print(_summary(manifest, has_built, place), file=sys.stderr)
         if types := _unportable(manifest):
             print(f"mistral.rs cannot open it, since it uses {', '.join(types)}", file=sys.stderr)
         print(manifest.key)
         for digest in kernels.values():
             print(f"QUICKTHAW_KERNELS={digest}")
-        for each, (adapter, is_new) in adapters.items():
-            print(f"{each}: {_summary(adapter, is_new, place)}", file=sys.stderr)
-            print(f"{each}={adapter.key}")
+        for each, (other, is_new) in [*([("draft", draft)] if draft else []), *adapters.items()]:
+            print(f"{each}: {_summary(other, is_new, place)}", file=sys.stderr)
+            print(f"{each}={other.key}")
 
 
 def _parse_loras(given: list[str]) -> dict[str, str]:
@@ -124,6 +129,18 @@ def _publish(
     publisher = Publisher(store, origin, quant)
     manifest = publisher.build(threads, force=arguments.force, promote=arguments.promote)
     return name, manifest, publisher.has_built
+
+
+def _publish_draft(
+    store: Store, arguments: Namespace, quant: str | None, threads: int
+) -> tuple[Manifest, bool]:
+    """Returns the manifest of what --draft names, and whether it had to be built."""
+    if is_key(arguments.draft):
+        return Manifest.read(store, arguments.draft), False
+    named = arguments.draft, arguments.model, arguments.revision, arguments.token
+    publisher = registry.builders[DRAFT_BUILDER](store, *named, quant)
+    manifest = publisher.build(threads, force=arguments.force, promote=arguments.promote)
+    return manifest, publisher.has_built
 
 
 def _facts(manifest: Manifest, has_built: bool) -> dict[str, object]:

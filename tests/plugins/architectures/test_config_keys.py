@@ -86,7 +86,8 @@ def faults(family, variants):
 
 
 def test_every_built_in_family_is_among_those_tested():
-    assert configs.FAMILIES.keys() | {"whisper"} == quickthaw_architectures().keys()
+    families = {name.removesuffix(":mtp") for name in quickthaw_architectures()}  # see test_mtp.py
+    assert configs.FAMILIES.keys() | {"whisper"} == families
 
 
 @pytest.mark.parametrize("name", configs.FAMILIES)
