@@ -11,7 +11,7 @@ from quickthaw import ApiError, QuickthawError
 
 from . import process
 from .app.models.catalog import Catalog
-from .app.models.deployment import Deployment
+from .app.models.deployment import Deployment, MissingDraft
 from .app.models.served import ServedModels
 from .app.models.settings import has_models, read_catalog
 from .app.response import Response
@@ -60,11 +60,11 @@ def _models() -> ServedModels:
     return ServedModels(catalog, functools.partial(_permit_build, catalog))
 
 
-def _permit_build(catalog: Catalog, deployment: Deployment) -> None:
+def _permit_build(catalog: Catalog, missing: Deployment | MissingDraft) -> None:
     from .jobs import builds
     from .jobs.service import JobService
 
-    builds.permit(JobService(catalog), deployment)
+    builds.permit(JobService(catalog), missing)
 
 
 def misconfigured(error: QuickthawError) -> Response:

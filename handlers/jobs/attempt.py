@@ -1,5 +1,6 @@
 """Makes one attempt at a job under a lease, from claiming the job to recording how it ended."""
 
+import json
 import logging
 import os
 import threading
@@ -17,6 +18,7 @@ from ..app.application import App
 from ..app.call import without_cause
 from ..app.context import CallContext
 from . import builds
+from .draft_build import DraftBuild
 from .failures import needs_another_worker
 from .job import BATCH, BUILD, CHUNK, COMPLETED, INCOMPLETE, Job, Outcome
 from .service import JobService
@@ -130,8 +132,10 @@ class Attempt:
         models = self._app.models
         try:
             entry = models.catalog.choose(job.model, job.caller, is_required=bool(job.model))
+            is_draft = builds.DRAFT in json.loads(self._jobs.store.body(job))
             with models.use(entry, self.cancelled) as deployment:
-                return builds.run(deployment, self._deadline, self.cancelled)
+                subject = DraftBuild(deployment) if is_draft else deployment
+                return builds.run(subject, self._deadline, self.cancelled)
         except (ApiError, CancelledError) as error:  # as when an adapter's base is not yet built
             raise Unavailable(f"the build cannot begin: {error}") from None
 

@@ -1,4 +1,4 @@
-"""Runs a model's build as a job, if a request ran out of time for it or may not build."""
+"""Runs a model's or a draft's build as a job, if a request ran out of time or may not build."""
 
 import logging
 import threading
@@ -7,9 +7,12 @@ from concurrent.futures import CancelledError
 
 from quickthaw import ApiError, QuickthawError, Setting, Unavailable
 
-from ..app.models.deployment import Deployment
+from ..app.models.deployment import Deployment, MissingDraft
+from .draft_build import DraftBuild
 from .job import BUILD, COMPLETED, FAILED, Job, Outcome
 from .service import JobService
+
+DRAFT = "draft"  # marks the body of a job that builds a model's draft
 
 _CALLER = "(builds)"  # no key can have this name
 _BUILD_AS_JOB = Setting("BUILD_AS_JOB", False)
@@ -27,17 +30,18 @@ def hand_over(jobs: JobService, deployment: Deployment) -> None:
     raise _being_built()
 
 
-def _submit(jobs: JobService, deployment: Deployment) -> None:
+def _submit(jobs: JobService, deployment: Deployment | MissingDraft) -> None:
     if (job := _latest(jobs, deployment)) and job.status == COMPLETED:  # but is lost again
-        jobs.store.forget(jobs.key(_CALLER, deployment.loader.finder.subject))
+        jobs.store.forget(jobs.key(_CALLER, deployment.subject))
+    body = {DRAFT: True} if isinstance(deployment, MissingDraft) else {}
     try:
-        jobs.submit(_CALLER, BUILD, {}, deployment.loader.finder.subject, model=deployment.name)
+        jobs.submit(_CALLER, BUILD, body, deployment.subject, model=deployment.name)
     except QuickthawError:  # a worker may be forbidden to send; the sweep then queues the job
         if not _latest(jobs, deployment):
             raise
 
 
-def permit(jobs: JobService, deployment: Deployment) -> None:
+def permit(jobs: JobService, deployment: Deployment | MissingDraft) -> None:
     """Raises if a job is building the model, has failed to build it, or should build it."""
     obstacle = jobs.obstacle(may_freeze=True)
     job = None if obstacle else _latest(jobs, deployment)
@@ -56,7 +60,9 @@ def permit(jobs: JobService, deployment: Deployment) -> None:
         raise _being_built()
 
 
-def run(deployment: Deployment, deadline: float | None, cancelled: threading.Event) -> Outcome:
+def run(
+    deployment: Deployment | DraftBuild, deadline: float | None, cancelled: threading.Event
+) -> Outcome:
     """Builds the model, as the work of a job."""
     seconds = deadline - time.time() if deadline else threading.TIMEOUT_MAX
     timer = threading.Timer(seconds, cancelled.set)
@@ -82,8 +88,8 @@ def run(deployment: Deployment, deadline: float | None, cancelled: threading.Eve
     return Outcome.failure("build_failed", f"{cause}; {_REMEDY}")
 
 
-def _latest(jobs: JobService, deployment: Deployment) -> Job | None:
-    ticket = jobs.store.ticket(jobs.key(_CALLER, deployment.loader.finder.subject))
+def _latest(jobs: JobService, deployment: Deployment | MissingDraft) -> Job | None:
+    ticket = jobs.store.ticket(jobs.key(_CALLER, deployment.subject))
     return jobs.store.read(ticket.job) if ticket else None
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from threading import Event
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
@@ -13,7 +12,7 @@ from quickthaw.artifact.manifest import Manifest
 from quickthaw.loading import Loader
 
 from .catalog import Entry
-from .deployment import Deployment
+from .deployment import BuildPermit, Deployment
 from .pool import Reserve
 
 if TYPE_CHECKING:
@@ -29,7 +28,7 @@ class AdapterDeployment(Deployment):
         base: Loader,
         model: Model,
         reserve: Reserve,
-        permit: Callable[[Deployment], None],
+        permit: BuildPermit,
     ) -> None:
         new_loader: Any = partial(_AdapterLoader, entry, base, model, reserve)
         super().__init__(entry.name, new_loader, permit)

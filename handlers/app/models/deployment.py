@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, wait
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 from quickthaw import NotFound, QuickthawError, Setting, machine
 from quickthaw.artifact.finder import Permit
@@ -33,6 +33,13 @@ class _Lease(Protocol):
     def release(self) -> None: ...
 
 
+class MissingDraft(NamedTuple):
+    """Stands in for a deployment, when `permit` is asked about building its model's draft."""
+
+    name: str  # the deployment's
+    subject: str  # the draft's
+
+
 class ServingLoader(Loader):
     """Loads a model for a server, where work that is put off would stall other requests."""
 
@@ -52,7 +59,7 @@ class Deployment:
         self,
         name: str,
         new_loader: Callable[[Permit], Loader],
-        permit: Callable[[Deployment], None],
+        permit: BuildPermit,
         on_drop: Callable[[], None] = lambda: None,
     ) -> None:
         """Starts to load. `permit` raises to forbid a build.
@@ -72,6 +79,10 @@ class Deployment:
         self._model: Future[Model] = process.in_background(self._load)
         has_begun = self.loader.has_begun  # a load that fails has no reads to wait for
         self._model.add_done_callback(lambda _: has_begun.set())
+
+    @property
+    def subject(self) -> str:
+        return self.loader.finder.subject
 
     def model(self, cancelled: threading.Event | None = None) -> Model:
         """Returns the model, whose weights may still be arriving. Retries a failed load."""
@@ -162,7 +173,14 @@ class Deployment:
         if self._wanted is not mine:
             raise CancelledError
         self._checked_at, self.is_building = time.time(), False
-        return self.loader.start(manifest)
+        return self._start(manifest)
+
+    def _start(self, manifest: Manifest) -> Model:
+        model, name, permit = self.loader.start(manifest), self.name, self._permit
+        is_model = isinstance(self.loader, ServingLoader)  # and no adapter
+        if is_model and (draft := model.runtime.scheduler.speculator.draft_model):
+            draft.permit = lambda subject: permit(MissingDraft(name, subject))
+        return model
 
     def _on_miss(self, lease: Any) -> None:
         self.loader.has_begun.set()  # no reads will leave for a long time
@@ -208,13 +226,17 @@ class Deployment:
         self._on_drop()
 
     def _load_beside(self, manifest: Manifest) -> None:
-        successor = self.loader.start(manifest)
+        successor = self._start(manifest)
         successor.wait()
         self._model = Future()
         self._model.set_result(successor)
 
     def _has_room_beside(self, manifest: Manifest) -> bool:
         return process.resident_bytes() + manifest.size <= 0.75 * machine.memory().size
+
+
+BuildPermit = Callable[[Deployment | MissingDraft], None]
+"""Raises to forbid a build."""
 
 
 def check_fits(loader: Loader, manifest: Manifest) -> None:

@@ -12,7 +12,7 @@ from quickthaw.artifact.finder import Finder, Permit
 from quickthaw.artifact.manifest import Manifest
 
 from .catalog import Entry
-from .deployment import Deployment, ServingLoader, check_fits
+from .deployment import BuildPermit, Deployment, ServingLoader, check_fits
 from .pool import MemoryLimits, Reserve
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class PooledDeployment(Deployment):
         entry: Entry,
         limits: MemoryLimits,
         reserve: Reserve,
-        permit: Callable[[Deployment], None],
+        permit: BuildPermit,
         on_drop: Callable[[], None],
     ) -> None:
         self._limits, self._reserve = limits, reserve

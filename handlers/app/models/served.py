@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
@@ -13,7 +13,7 @@ from quickthaw import ApiError, InvalidRequest
 from quickthaw.loading import Loader
 
 from .catalog import Catalog, Entry
-from .deployment import Deployment, ServingLoader
+from .deployment import BuildPermit, Deployment, ServingLoader
 from .pool import MemoryLimits, Pool, Reserve
 from .settings import read_catalog
 
@@ -21,8 +21,6 @@ if TYPE_CHECKING:
     from quickthaw import Lora, Model
 
     from .adapters import AdapterDeployment
-
-Permit = Callable[[Deployment], None]
 
 
 class Loaded(NamedTuple):
@@ -36,7 +34,7 @@ class Loaded(NamedTuple):
 class ServedModels:
     """Serves a catalog. If that has only one model, it starts to load at once and then stays."""
 
-    def __init__(self, catalog: Catalog, permit: Permit = lambda _: None) -> None:
+    def __init__(self, catalog: Catalog, permit: BuildPermit = lambda _: None) -> None:
         """`permit` raises to forbid a build."""
         self.catalog, self._permit = catalog, permit
         # A bad setting must fail before a restore starts, and a single model needs none.

@@ -15,6 +15,7 @@ from quickthaw.handlers import hosting
 from quickthaw.handlers.app.models.served import ServedModels
 from quickthaw.handlers.app.models.settings import read_catalog
 from quickthaw.handlers.aws_lambda import handler
+from quickthaw.handlers.sdk import tiny
 from quickthaw.plugins.build.build import Build
 from quickthaw.plugins.build.leases import Lost
 from support import cli, hosts, jobs, servers
@@ -189,3 +190,24 @@ def test_a_worker_that_still_has_a_deleted_model_builds_it_again(function, s3_st
         ).only.first()
     assert function() == []
     assert key in cli("ls", "--store", s3_store).stdout
+
+
+def test_a_missing_draft_is_left_to_a_job_too(function, builds, s3_store, tmp_path, monkeypatch):
+    builds.fates.clear()
+    draft = tiny.checkpoint(tmp_path / "draft")
+    cli("build", model := tiny.checkpoint(tmp_path / "model", {"num_hidden_layers": 1}))
+    monkeypatch.setenv("QUICKTHAW_MODEL", str(model))
+    monkeypatch.setenv("QUICKTHAW_DRAFT", str(draft))
+    monkeypatch.setenv("QUICKTHAW_BUILD_AS_JOB", "on")
+    monkeypatch.setattr("quickthaw.plugins.decoding.draft_model._RETRY_SECONDS", 0)
+    public = ServedModels(catalog := read_catalog(), partial(hosting._permit_build, catalog))
+    loaded = public.only.first()
+    builds.begun.clear()
+    for _ in range(2):
+        with pytest.raises(QuickthawError, match="being built"):
+            loaded.wait_for_draft()
+    assert builds.begun == []
+    assert function() == []
+    loaded.wait_for_draft()
+    assert builds.begun == [1]
+    assert loaded.runtime.scheduler.speculator.draft_model.runner
