@@ -121,8 +121,8 @@ class NameFinder(Finder):
                 ) from None
             if not self._builder:
                 raise
-            cause = error
-        result = self._publisher.supply(attempt, self._builder, cause)
+            # Kept past this block, the error would hold the caller's frames and model in a cycle.
+            result = self._publisher.supply(attempt, self._builder, error)
         self.has_built = self._publisher.has_built
         self._forget()  # which also deletes what its sources have downloaded
         return result

@@ -4,10 +4,10 @@ import threading
 from concurrent.futures import CancelledError, wait
 from typing import Any
 
-from quickthaw import QuickthawError
+from quickthaw import QuickthawError, registry
 
 from .. import process
-from ..app.models.deployment import Deployment
+from ..app.models.deployment import DRAFT_LOADER, Deployment
 
 _CANCEL_SECONDS = 0.1
 
@@ -20,10 +20,11 @@ class DraftBuild:
         self._lease: Any = None
 
     def ensure_built(self, cancelled: threading.Event) -> None:
-        model = self._deployment.model(cancelled)
-        if not (draft := model.runtime.scheduler.speculator.draft_model):
+        model = self._deployment.loader
+        if not model.config.draft:
             raise QuickthawError("the worker has no --draft, and needs that of the function")
-        building = process.in_background(draft.loader(self._keep).finder.find)
+        draft = registry.engine_parts[DRAFT_LOADER](model.name, model.config, self._keep)
+        building = process.in_background(draft.finder.find)
         while not wait([building], _CANCEL_SECONDS).done:
             if cancelled.is_set():
                 raise CancelledError

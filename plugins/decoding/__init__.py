@@ -16,6 +16,7 @@ def quickthaw_page_policies() -> dict[str, str]:
 @hookimpl
 def quickthaw_engine_parts() -> dict[str, str]:
     return {
+        "draft-loader": f"{__name__}.draft_loader:draft_loader",
         "encoder": f"{__name__}.encoder:Encoder",
         "encoder-scheduler": f"{__name__}.encoder_batching:EncoderScheduler",
         "speculator": f"{__name__}.speculator:Speculator",

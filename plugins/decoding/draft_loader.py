@@ -1,5 +1,7 @@
 """Finds the artifact that `--draft` names, and restores a multi-token prediction head's."""
 
+import os
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -9,6 +11,7 @@ from quickthaw import QuickthawError, Store, defaults, registry
 from quickthaw.artifact.finder import BuildOptions, Finder, NameFinder, Permit, Publisher
 from quickthaw.artifact.manifest import Manifest, is_key
 from quickthaw.artifact.origin import Origin
+from quickthaw.config import LoadConfig
 from quickthaw.contracts.step import Packed
 from quickthaw.loading import Loader
 from quickthaw.restore.download import Download
@@ -16,6 +19,24 @@ from quickthaw.restore.packed_model import PackedModel
 from quickthaw.restore.restore import Restore
 
 from .mtp import MTP
+
+
+def draft_loader(model: str, config: LoadConfig, permit: Permit = lambda _: None) -> Loader:
+    """Returns the loader of a model's draft, without the options that describe only the model."""
+    devices = dict.fromkeys(re.findall(r"cpu|cuda(?:[:\[]\d+]?)?", config.devices.lower()))
+    own = replace(
+        config,
+        devices=",".join(devices),
+        draft="",
+        context=None,
+        kernels=None,
+        pin=None,
+        overrides={},
+        given_overrides=(),
+    )
+    if config.draft == MTP:
+        return _MtpLoader(model, own, permit)
+    return Loader(os.fspath(config.draft), replace(own, revision=None), permit)
 
 
 def head_of(model: str, revision: str | None, token: str | None) -> Origin:
@@ -32,15 +53,15 @@ def publisher(
     store: Store, draft: str, model: str, revision: str | None, token: str | None, quant: str | None
 ) -> Publisher:
     """Returns the publisher of the artifact that a model would load for `--draft`."""
-    from .mtp_building import MtpPublisher
-
     if draft == MTP:
+        from .mtp_building import MtpPublisher
+
         return MtpPublisher(store, head_of(model, revision, token), quant)
     make = registry.builders[defaults.BUILDER]
     return cast(Publisher, make(store, Origin.parse(draft, token=token), quant))
 
 
-class MtpLoader(Loader):
+class _MtpLoader(Loader):
     """Finds the head of the model that it is given, and builds it if that is allowed."""
 
     def _finder(self, model: str, permit: Permit) -> Finder:

@@ -4,16 +4,13 @@ import dataclasses
 import logging
 import math
 import os
-import re
 import threading
 import time
 from collections.abc import Callable
 from typing import Any, cast
 
-from quickthaw import ApiError, QuickthawError, defaults
-from quickthaw.artifact.finder import Permit
+from quickthaw import ApiError, QuickthawError, Unavailable, defaults
 from quickthaw.artifact.manifest import Manifest
-from quickthaw.config import LoadConfig
 from quickthaw.contracts.backend import Backend, Demand, Placement
 from quickthaw.contracts.step import PAGE_TOKENS, STEP_TOKENS, DeviceSampler, Packed, pages_for
 from quickthaw.engine.runtime import ModelRuntime
@@ -28,34 +25,34 @@ from .mtp import MTP, head_documents
 _OVERHEAD = 16 << 20  # bytes of activations and Python's objects
 _COMPARED_IDS = 1000
 _MOST_DIFFERENT = 0.02  # of those, since the models of one family differ in some added tokens
-_RETRY_SECONDS = 30  # between looks for a draft that a job is building
+_RETRY_SECONDS = 30  # between attempts, while a job builds the draft or the store is down
 _PROBED_BYTES = 1 << 20  # of a matrix, which are all zeros only if it went straight to a GPU
 
 _log = logging.getLogger("quickthaw")
 
 
 class DraftModel:
-    """Holds one model's draft model or MTP head. Until `runner` is set, it decodes without."""
+    """Holds one model's draft model or MTP head. Until `runner` is set, it decodes without.
+
+    `target` and `wait` are weak proxies, so that a long build does not keep a dropped model.
+    """
 
     def __init__(
         self, target: ModelRuntime, wait: Callable[[float | None], bool], loader: Loader
     ) -> None:
-        self._config, self._backend, self._model = loader.config, loader.backend(), loader.name
-        self._name = os.fspath(self._config.draft)
-        # A reference to the runtime would make a cycle, which keeps the weights until a collection.
-        self._tokenizer, self._context = target.tokenizer, target.context
-        self._documents, self._graph, self._tensors = target.documents, target.graph, target.tensors
-        self.vocabulary, self._wait_for_target = target.vocabulary, wait
+        self._target, self._wait_for_target, self._model = target, wait, loader.name
+        self._config = dataclasses.replace(loader.config, backend=loader.backend().name)
+        self.vocabulary, self._context = target.vocabulary, target.context
         self._is_on_gpu = isinstance(target.runner, DeviceSampler)
         self._thread, self._starting = threading.Thread(), threading.Lock()
-        self._failure: QuickthawError | None = None
+        self._failure = ""  # and no exception, whose traceback would keep the model
         self._retries_at = math.inf
         self.runner: Drafter | None = None
         self.permit: Callable[[str], None] = lambda _: None
         """Takes the finder's subject, and raises to forbid a build. A 503 means to try later."""
         tokens = 0 if self._is_on_gpu else target.pages * PAGE_TOKENS
         images = target.spare_bytes // 2 if target.vision_encoder else 0
-        cache = tokens * _token_bytes(self._graph, self._backend)
+        cache = tokens * _token_bytes(target.graph, loader.backend())
         self.memory = target.spare_bytes - images - cache
         """The bytes of host memory that it may take, with its KV cache."""
 
@@ -63,57 +60,63 @@ class DraftModel:
     def has_started(self) -> bool:
         return self._thread.ident is not None
 
-    def start(self) -> None:
-        """Starts to load, unless that has begun."""
+    def start(self) -> threading.Thread:
+        """Starts to load, unless that has begun, and returns the thread that loads."""
         with self._starting:
             if not self.has_started or time.time() >= self._retries_at:
-                self._failure, self._retries_at = None, math.inf
+                self._failure, self._retries_at = "", math.inf
                 self._thread = threading.Thread(target=self._load, daemon=True)
                 self._thread.start()
+            return self._thread
 
     def wait(self) -> None:
-        self.start()
-        self._thread.join()
+        self.start().join()
         if self._failure:
-            raise self._failure
+            raise QuickthawError(self._failure)
 
     def fail(self, error: Exception) -> None:
         """Reports why it cannot be used, and frees it. Answers are the same without it."""
         self.runner = None
-        self._failure = QuickthawError(f"the draft model {self._name} is not used: {error}")
-        _log.warning("%s", str(self._failure))
+        self._report(logging.WARNING, f"is not used: {error}")
 
-    def loader(self, permit: Permit) -> Loader:
-        """Returns a new loader of the draft, which asks `permit` before it builds."""
-        if self._config.draft != MTP:
-            return Loader(self._name, self._own_config(), permit)
-        from .draft_loader import MtpLoader
-
-        head_documents(self._documents)  # refuses an architecture without a head, before any build
-        config = dataclasses.replace(self._own_config(), revision=self._config.revision)
-        return MtpLoader(self._model, config, permit)
+    def _report(self, level: int, fault: str) -> None:
+        self._failure = f"the draft model {os.fspath(self._config.draft)} {fault}"
+        _log.log(level, "%s", self._failure)
 
     def _load(self) -> None:
         try:
-            loader: Loader = self.loader(lambda _: self.permit(loader.finder.subject))
-            limited = _LimitedBackend(loader.backend(), self.memory, self._context, self._is_on_gpu)
-            loader.backend = lambda: cast(Backend, limited)  # type: ignore[assignment]
-            manifest = loader.finder.find()
-            limited.spare_after(manifest.size)  # before the download takes that memory
-            if MTP in manifest.recipe:
-                self.runner = self._start_head(loader, manifest)
-                return
-            model = loader.start(manifest)
-            model.wait()
-            self._check(model.runtime)
-            self.runner = DraftRunner(model.runtime, limited.state_slots)
+            self.runner = self._new_runner()
+        except ReferenceError:
+            pass  # the target has been dropped
         except Exception as error:
             if isinstance(error, ApiError) and error.status == 503:
-                self._failure = QuickthawError(f"the draft model {self._name} is being built")
-                self._retries_at = time.time() + _RETRY_SECONDS
-                _log.info("%s", str(self._failure))
+                self._report(logging.INFO, "is being built")
+            elif isinstance(error, Unavailable):
+                self._report(logging.WARNING, f"is not used yet: {error}")
             else:
-                self.fail(error)
+                return self.fail(error)
+            self._retries_at = time.time() + _RETRY_SECONDS
+
+    def _new_runner(self) -> Drafter:
+        from .draft_loader import draft_loader
+
+        if self._config.draft == MTP:
+            head_documents(self._target.documents)  # refuses an architecture before any build
+        permit = self.permit  # a loader has cycles, so it must not refer to `self`
+        loader: Loader = draft_loader(
+            self._model, self._config, lambda _: permit(loader.finder.subject)
+        )
+        limited = _LimitedBackend(loader.backend(), self.memory, self._context, self._is_on_gpu)
+        loader.backend = lambda: cast(Backend, limited)  # type: ignore[assignment]
+        manifest = loader.finder.find()
+        limited.spare_after(manifest.size)  # before the download takes that memory
+        if MTP in manifest.recipe:
+            return self._start_head(loader, manifest)
+        tokenizer = self._target.tokenizer  # which raises before the download, if it has gone
+        model = loader.start(manifest)
+        model.wait()
+        _check(model.runtime, tokenizer)
+        return DraftRunner(model.runtime, limited.state_slots)
 
     def _start_head(self, loader: Loader, manifest: Manifest) -> Drafter:
         """Starts a multi-token prediction head, on the target's own embedding and LM head."""
@@ -122,7 +125,7 @@ class DraftModel:
 
         self._wait_for_target(None)  # some of its embedding may still be on the way
         documents, own = restore_head(loader, manifest)
-        graph = trace_model(documents, {*own, *self._tensors})[1]
+        graph = trace_model(documents, {*own, *self._target.tensors})[1]
         weights = {name: own.get(name) or self._shared(w) for name, w in graph.weights.items()}
         # A GPU gets another copy of the shared weights, and the host does not.
         sizes = {n: w.data.size if n in own or self._is_on_gpu else 0 for n, w in weights.items()}
@@ -134,46 +137,31 @@ class DraftModel:
                 intake.copy(name, weights)
         pages = pages_for(placement.tokens)
         runner = placement.backend.start(graph, weights, pages, self._config.threads)
-        norms = FinalNorm(self._graph, self._tensors), FinalNorm(graph, weights)
+        norms = FinalNorm(self._target.graph, self._target.tensors), FinalNorm(graph, weights)
         return MtpRunner(runner, pages, *norms)
 
     def _shared(self, weight: Weight) -> Packed:
-        if self._graph.weights.get(name := weight.name) != weight:
+        if self._target.graph.weights.get(name := weight.name) != weight:
             raise QuickthawError(f"it is the head of a model with another {name}; give this one's")
-        if self._is_on_gpu and not self._tensors[name].data[:_PROBED_BYTES].any():
+        shared = self._target.tensors[name]
+        if self._is_on_gpu and not shared.data[:_PROBED_BYTES].any():
             raise QuickthawError(f"the host has no copy of {name}; unset QUICKTHAW_PINNED_RESTORE")
-        return self._tensors[name]
+        return shared
 
-    def _own_config(self) -> LoadConfig:
-        """Returns the target's options, without those that describe only the target."""
-        devices = dict.fromkeys(
-            re.findall(r"cpu|cuda(?:[:\[]\d+]?)?", self._config.devices.lower())
-        )
-        return dataclasses.replace(
-            self._config,
-            backend=self._backend.name,
-            devices=",".join(devices),
-            draft="",
-            context=None,
-            kernels=None,
-            pin=None,
-            revision=None,
-            overrides={},
-            given_overrides=(),
-        )
 
-    def _check(self, draft: ModelRuntime) -> None:
-        if main_task(draft.architecture) != defaults.GENERATE:
-            raise QuickthawError("it does not generate text; choose a language model")
-        own, target = cast(Any, draft.tokenizer), cast(Any, self._tokenizer)
-        ids = range(0, size := max(own.size, target.size), -(-size // _COMPARED_IDS))
-        different = [each for each in ids if own.token_of(each) != target.token_of(each)]
-        if len(different) > _MOST_DIFFERENT * len(ids):
-            first = different[0]
-            raise QuickthawError(
-                f"it has another vocabulary (token {first} is {own.token_of(first)!r:.40}, and the "
-                f"model's is {target.token_of(first)!r:.40}); choose one with the same tokenizer"
-            )
+def _check(draft: ModelRuntime, target: Any) -> None:
+    """Refuses a draft model that cannot draft for the model whose tokenizer is `target`."""
+    if main_task(draft.architecture) != defaults.GENERATE:
+        raise QuickthawError("it does not generate text; choose a language model")
+    own = cast(Any, draft.tokenizer)
+    ids = range(0, size := max(own.size, target.size), -(-size // _COMPARED_IDS))
+    different = [each for each in ids if own.token_of(each) != target.token_of(each)]
+    if len(different) > _MOST_DIFFERENT * len(ids):
+        first = different[0]
+        raise QuickthawError(
+            f"it has another vocabulary (token {first} is {own.token_of(first)!r:.40}, and the "
+            f"model's is {target.token_of(first)!r:.40}); choose one with the same tokenizer"
+        )
 
 
 class _LimitedBackend:

@@ -1,5 +1,6 @@
 """Decides which steps get draft tokens, how many and from which proposer, and verifies them."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -36,7 +37,8 @@ class Speculator:
         """Takes the loader's `draft`, without loading it yet. `wait` is for the model's weights."""
         from .draft_model import DraftModel
 
-        self.draft_model = DraftModel(runtime, wait, loader)
+        self._wait_for_weights = wait  # which must live as long as the runtime
+        self.draft_model = DraftModel(weakref.proxy(runtime), weakref.proxy(wait), loader)
 
     def wait(self) -> None:
         if self.draft_model:
@@ -48,8 +50,9 @@ class Speculator:
         by_ngram: Proposer = proposers["ngram"]()
         if not self.draft_model:
             return by_ngram
+        # An MTP head keeps the last step's sequences, and so this, which must not keep it in turn.
         by_model: Proposer = proposers["draft-model"](
-            self.draft_model, sampler, cache_salt, self._is_recurrent
+            weakref.proxy(self.draft_model), sampler, cache_salt, self._is_recurrent
         )
 
         def propose(tokens: Sequence[int], most: int) -> list[int]:

@@ -21,6 +21,7 @@ from ... import process
 if TYPE_CHECKING:
     from quickthaw import Model
 
+DRAFT_LOADER = "draft-loader"  # the engine part that gives the loader of a model's draft
 LOOKUP_SECONDS = 1  # how long a request waits for the ref; a later request uses a slow answer
 _CANCEL_SECONDS = 0.1
 _HEAD_START_SECONDS = 1  # the longest that slow imports wait for the first ranged read

@@ -4,20 +4,24 @@ import json
 import random
 import shutil
 import threading
+import weakref
 from collections import Counter
+from contextlib import suppress
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 import quickthaw
-from quickthaw import QuickthawError, TaskContext, machine
+from quickthaw import QuickthawError, TaskContext, Unavailable, machine
+from quickthaw.artifact.finder import NameFinder
 from quickthaw.handlers.app.models.served import ServedModels
 from quickthaw.handlers.app.models.settings import read_catalog
 from quickthaw.handlers.sdk import tiny
 from quickthaw.plugins.decoding.draft_runner import DraftSequence
 from quickthaw.plugins.decoding.sampler import StandardSampler
 from support import adapters, cli, models
+from support.drafts import draft_model, loaded, weights_of, without_collector
 
 PROMPT = random.Random(0).choices(range(256), k=25)
 RECURRENT = {"model_type": "qwen3_5_text", "head_dim": 32, "full_attention_interval": 2}
@@ -42,16 +46,6 @@ def folders(tmp_path_factory):
         found[name] = tiny.checkpoint(root / name, config)
         found[f"near {name}"] = with_noise(found[name], root / f"near-{name}", 0.02)
     return found
-
-
-def loaded(folder, draft=None, backend="cpu", **settings):
-    model = quickthaw.load(folder, draft=draft, backend=backend, threads=1, **settings)
-    model.wait_for_draft()
-    return model
-
-
-def draft_model(model):
-    return model.runtime.scheduler.speculator.draft_model
 
 
 def record(runner):
@@ -202,6 +196,54 @@ def test_a_draft_model_that_overflows_is_dropped(folders, caplog):
     model = loaded(folders["llama"], folders["near llama"])
     draft_model(model).runner._runner.run = lambda _: np.full((1, 257), np.nan, "f4")
     check_reported(model, "NaN", caplog)
+
+
+def test_a_draft_model_is_tried_again_after_an_outage(folders, monkeypatch, clock):
+    model = quickthaw.load(folders["llama"], draft=folders["near llama"], backend="cpu")
+
+    def time_out(_):
+        raise Unavailable("the store timed out")
+
+    with monkeypatch.context() as outage:
+        outage.setattr(NameFinder, "find", time_out)
+        with pytest.raises(QuickthawError, match="not used yet: the store timed out"):
+            model.wait_for_draft()
+    with pytest.raises(QuickthawError, match="not used yet"):
+        model.wait_for_draft()
+    clock.now += 31
+    model.wait_for_draft()
+    assert draft_model(model).runner
+
+
+@pytest.mark.parametrize("draft", ["near llama", "absent"])
+def test_dropping_a_model_frees_it_and_its_draft_model_at_once(folders, tmp_path, draft):
+    with without_collector():
+        model = quickthaw.load(folders["llama"], draft=folders.get(draft, tmp_path / draft))
+        with suppress(QuickthawError):
+            model.wait_for_draft()
+        model.complete(PROMPT, **OPTIONS)
+        assert bool(draft_model(model).runner) == (draft in folders)
+        held = [*map(weakref.ref, (weights_of(model), draft_model(model)))]
+        del model
+        assert [each() is None for each in held] == [True, True]
+
+
+def test_a_draft_models_build_does_not_keep_a_dropped_model(folders, monkeypatch, caplog):
+    model = quickthaw.load(folders["llama"], draft=folders["near llama"])
+    draft, weights = draft_model(model), weakref.ref(weights_of(model))
+    is_building, may_end = threading.Event(), threading.Event()
+    draft.permit = lambda _: is_building.set() or may_end.wait()
+    draft.start()
+    assert is_building.wait(60)
+    started = []
+    monkeypatch.setattr("quickthaw.loading.Loader.start", lambda *given: started.append(given))
+    del model
+    is_freed = weights() is None
+    may_end.set()
+    draft.wait()
+    assert is_freed
+    assert not started
+    assert "is not used" not in caplog.text
 
 
 def test_an_adapter_is_the_targets_alone(tmp_path):

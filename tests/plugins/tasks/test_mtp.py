@@ -4,6 +4,7 @@ import functools
 import json
 import random
 import shutil
+import weakref
 
 import pytest
 
@@ -13,7 +14,8 @@ from quickthaw.artifact.manifest import Manifest
 from quickthaw.config import store as open_store
 from quickthaw.handlers.sdk import tiny
 from quickthaw.plugins.decoding import draft_proposer
-from support import cli, error, families, models, mtp, remote, seeing
+from support import cli, drafts, error, families, models, mtp, remote, seeing
+from support.drafts import draft_model
 
 PROMPT = random.Random(0).choices(range(3, 259), k=25)
 OPTIONS = {"max_tokens": 60, "ignore_eos": True, "temperature": 2, "seed": 1, "logprobs": 1}
@@ -38,14 +40,8 @@ def always_drafting(monkeypatch):
         monkeypatch.setattr(draft_proposer, name, 0)
 
 
-def loaded(source, draft="mtp", backend="cpu", **settings):
-    model = quickthaw.load(source, draft=draft, backend=backend, threads=1, **settings)
-    model.wait_for_draft()
-    return model
-
-
-def draft_model(model):
-    return model.runtime.scheduler.speculator.draft_model
+def loaded(source, draft="mtp", **settings):
+    return drafts.loaded(source, draft, **settings)
 
 
 def record_guesses(model):
@@ -102,18 +98,44 @@ def test_a_gguf_files_head_matches_torch(folder, always_drafting, tmp_path):
     check_guesses(guesses, folder("dense"), 2e-3)
 
 
-def test_the_head_runs_on_triton(always_drafting, tmp_path):
-    pytest.importorskip("triton")
+def smallest(place):
     shape = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 32, "num_hidden_layers": 2}
     shape |= {"num_attention_heads": 1, "num_key_value_heads": 1, "tie_word_embeddings": False}
     shape |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
     shape |= {"layer_types": ["linear_attention", "full_attention"]}
-    folder = mtp.add_head(families.save(tmp_path, "qwen3_5", **shape))
+    return mtp.add_head(families.save(place, "qwen3_5", **shape))
+
+
+def test_the_head_runs_on_triton(always_drafting, tmp_path):
+    pytest.importorskip("triton")
+    folder = smallest(tmp_path)
     options = OPTIONS | {"max_tokens": 6, "logprobs": None}
     expected = loaded(folder, None, quant="none").complete([5, 6, 7], **options)
     guesses = record_guesses(model := loaded(folder, backend="triton", quant="none"))
     assert model.complete([5, 6, 7], **options).token_ids == expected.token_ids
     check_guesses(guesses, folder, 1e-4)
+
+
+def test_a_pinned_restore_leaves_the_head_nothing_to_share(tmp_path, monkeypatch, request):
+    pytest.importorskip("triton")
+    from support import cuda
+
+    request.addfinalizer(cuda.forget)
+    cuda.install(monkeypatch, [90])
+    monkeypatch.setenv("QUICKTHAW_PINNED_RESTORE", "on")
+    with pytest.raises(QuickthawError, match=r"no copy of .*; unset QUICKTHAW_PINNED_RESTORE"):
+        loaded(folder := smallest(tmp_path), backend="triton")
+    monkeypatch.delenv("QUICKTHAW_PINNED_RESTORE")
+    assert draft_model(loaded(folder, backend="triton")).runner
+
+
+def test_dropping_a_model_frees_it_and_its_head_at_once(folder):
+    with drafts.without_collector():
+        model = loaded(folder("dense"))
+        model.complete(PROMPT, **OPTIONS | {"max_tokens": 8})
+        held = [*map(weakref.ref, (drafts.weights_of(model), draft_model(model).runner))]
+        del model
+        assert [each() is None for each in held] == [True, True]
 
 
 def test_a_next_turn_continues_the_heads_cache_but_another_salt_does_not(folder, always_drafting):
