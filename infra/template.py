@@ -26,12 +26,12 @@ def beside(zip_file: Path) -> Path:
     return zip_file.with_suffix(".yaml")
 
 
-def naming(model: str, models: str = "") -> dict[str, str]:
-    """Returns the template values that set the functions' one model, or else their --models."""
+def naming(model: str, models: str = "", draft: str = "") -> dict[str, str]:
+    """Returns the template values that set the functions' model and draft, or their --models."""
     return {
         f"Resources.{function}.Properties.Environment.Variables.QUICKTHAW_{name}": value
         for function in ("Api", "Worker")
-        for name, value in (("MODEL", model), ("MODELS", models))
+        for name, value in (("MODEL", model), ("MODELS", models), ("DRAFT", draft))
     }
 
 

@@ -102,6 +102,7 @@ Resources:
         Variables:
           QUICKTHAW_MODEL: HuggingFaceTB/SmolLM2-360M-Instruct
           QUICKTHAW_MODELS: ""
+          QUICKTHAW_DRAFT: ""
           QUICKTHAW_PIN: !Ref Pin
           MOST_INSTANCES: !Ref MostInstances # Lambda refuses a version that differs only in this
           QUICKTHAW_INVOKE_MODE: RESPONSE_STREAM # as the URL's
@@ -121,6 +122,7 @@ Resources:
         Variables:
           QUICKTHAW_MODEL: HuggingFaceTB/SmolLM2-360M-Instruct
           QUICKTHAW_MODELS: ""
+          QUICKTHAW_DRAFT: ""
       Events:
         Jobs:
           Type: SQS
@@ -382,6 +384,11 @@ Resources:
               - Effect: Allow
                 Action: [s3:GetObject, s3:PutObject] # a result is replaced by a conditional write
                 Resource: !Sub ${Uploads.Arn}/out/*
+              - Effect: Allow
+                Action: s3:AbortMultipartUpload # from 1 GB, for which only Worker has the disk
+                Resource:
+                  - !Sub ${Bucket.Arn}/models/*
+                  - !Sub ${Uploads.Arn}/out/*
               - Effect: Allow
                 Action: s3:ListBucket
                 Resource: !GetAtt Uploads.Arn

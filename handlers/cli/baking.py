@@ -12,6 +12,7 @@ from quickthaw.errors import writing_to
 from quickthaw.loading import Loader
 
 from ..app.models.catalog import Entry
+from ..app.models.deployment import DRAFT_LOADER
 
 _WRITER = "baked"
 
@@ -28,7 +29,7 @@ def check(entries: Sequence[Entry]) -> None:
 
 
 def bake(entries: Sequence[Entry], folder: Path) -> None:
-    """Writes each model and adapter into a new folder, after building any that is missing."""
+    """Writes each model, draft and adapter into a new folder, and builds any that is missing."""
     writer = registry.builders[_WRITER](folder)
     unpinned = {_subject(each) for each in entries if not each.base and not each.config.pin}
     with writing_to(folder.parent, "choose another --out"):
@@ -41,6 +42,10 @@ def bake(entries: Sequence[Entry], folder: Path) -> None:
             if not entry.base and entry.config.pin and _subject(entry) not in unpinned:
                 subjects.append(_subject(entry))
             writer.add(_description(entry), subjects, loader.store, finder.find(), finder.repair)
+            if model.config.draft and not entry.base:
+                draft = registry.engine_parts[DRAFT_LOADER](model.source, model.config)
+                name, finder = f"the draft {model.config.draft}", draft.finder
+                writer.add(name, [finder.subject], draft.store, finder.find(), finder.repair)
         writer.finish()
 
 

@@ -1,6 +1,7 @@
 """`quickthaw package` makes a Lambda zip or an image's build context, and its SAM template."""
 
 import json
+import os
 import re
 import sys
 import tempfile
@@ -41,6 +42,7 @@ USE = Setting("USE", "")
 _MODELS_FILE = "quickthaw-models.yaml"  # in the package, whose root is the working folder
 _TEMPLATES_FILE = "quickthaw-uploads.json"
 _UPLOAD_TEMPLATES = "Resources.Watcher.Properties.Environment.Variables.QUICKTHAW_BUCKET_TEMPLATES"
+_OWN_HEAD = "mtp"  # the value of --draft that names no other model
 _PYAV = "av>=17.1"  # as in the extra `audio`
 _LEAST_SHARE = 0.9  # of an estimated size, so that only a model that surely cannot fit is refused
 _VARIABLES = "Globals.Function.Environment.Variables"
@@ -48,7 +50,7 @@ _VARIABLES = "Globals.Function.Environment.Variables"
 
 class PackageCommand(Command):
     summary = "make a zip and a template for AWS Lambda, or a container image's files"
-    load_options = ("token", *NAME_OPTIONS, "use")
+    load_options = ("token", *NAME_OPTIONS, "draft", "use")
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.epilog = (
@@ -112,7 +114,8 @@ class PackageCommand(Command):
         options, texts = {}, {}
         if catalog.is_single and not entries[0].fields:
             origin = _origin(entries[0])
-            naming = template.naming(origin.name if origin else entries[0].source)
+            name = origin.name if origin else entries[0].source
+            naming = template.naming(name, draft=_draft_name(entries[0]))
             options = _build_options(origin)
         elif entries:
             naming, texts = template.naming("", _MODELS_FILE), {_MODELS_FILE: _models_file(entries)}
@@ -235,6 +238,17 @@ def _origin(entry: Entry) -> Origin | None:
     return Origin.parse(entry.source, options.revision, options.token, options.overrides)
 
 
+def _draft_origin(entry: Entry) -> Origin | None:
+    """Returns the source of a model's draft model, or None for no draft, a key or its own head."""
+    draft = "" if entry.base else os.fspath(entry.config.draft)
+    return None if draft in ("", _OWN_HEAD) or is_key(draft) else Origin.parse(draft)
+
+
+def _draft_name(entry: Entry) -> str:
+    origin = _draft_origin(entry)
+    return origin.name if origin else os.fspath(entry.config.draft)
+
+
 def _build_options(origin: Origin | None) -> dict[str, str]:
     """Returns the build options as the model's ref spells them."""
     return dict(Name.of(origin, None).amendments) if origin else {}
@@ -246,7 +260,8 @@ def _calibrates(entry: Entry) -> bool:
 
 def _has_local_files(entry: Entry) -> bool:
     origin = _origin(entry)
-    return bool(origin and any(e.is_at_hand for e in (origin, *dict(origin.amendments).values())))
+    amendments = dict(origin.amendments).values() if origin else ()
+    return any(each and each.is_at_hand for each in (origin, _draft_origin(entry), *amendments))
 
 
 def _models_file(entries: Sequence[Entry]) -> str:
@@ -256,6 +271,7 @@ def _models_file(entries: Sequence[Entry]) -> str:
         origin = _origin(entry)
         source = origin.name if origin else entry.source
         own = {"lora": source, "base": entry.base.name} if entry.base else {"model": source}
+        own |= {"draft": _draft_name(entry)} if entry.config.draft and not entry.base else {}
         listed[entry.name] = {**entry.fields, **own, **_build_options(origin)}
     return yaml.safe_dump(listed, allow_unicode=True, sort_keys=False)
 

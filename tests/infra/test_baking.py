@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 from urllib.request import Request, urlopen
 
 import pytest
@@ -14,9 +15,11 @@ from cfnlint.decode import cfn_yaml
 
 import quickthaw
 from quickthaw import QuickthawError
+from quickthaw.handlers.app.models.settings import read_catalog
+from quickthaw.handlers.sdk import tiny
 from quickthaw.infra import package, routes, template, wheel
 from quickthaw.infra.target import Target
-from support import COMMAND, HELLO, lambda_events, lambda_runtime, servers
+from support import COMMAND, HELLO, drafts, families, lambda_events, lambda_runtime, mtp, servers
 
 ASK = {"messages": HELLO, "max_tokens": 4, "temperature": 0}
 
@@ -102,6 +105,44 @@ def test_a_build_context_serves_as_its_dockerfile_says(checkpoint, command, tmp_
         url, key = f"http://127.0.0.1:{port}/v1/chat/completions", f"Bearer {lambda_events.KEY}"
         with urlopen(Request(url, json.dumps(ASK).encode(), {"Authorization": key})) as reply:
             assert json.load(reply)["choices"][0]["message"]["content"] == text
+
+
+def deployed_entry(facts, function, monkeypatch):
+    """Sets those of a function's variables that name no resource, and returns its first model."""
+    functions = template.Stack(Path(facts["template"])).functions()
+    for name, value in functions[function]["Variables"].items():
+        if isinstance(value, str):
+            monkeypatch.setenv(name, value)
+    return read_catalog().entries()[0]
+
+
+@pytest.mark.parametrize("function", ["Api", "Worker"])
+@pytest.mark.parametrize("flags", [[], ["--lora", "sql=./adapter"]])
+def test_a_draft_reaches_the_functions_that_run_the_model(
+    qwen2, command, tmp_path, monkeypatch, function, flags
+):
+    tiny.checkpoint(tmp_path / "small")
+    facts = command("package", qwen2, "--draft", "small", *flags, "--out", tmp_path / "f.zip")
+    with zipfile.ZipFile(facts["zip"]) as archive:
+        archive.extractall(tmp_path / "task")
+    monkeypatch.chdir(tmp_path / "task")
+    assert deployed_entry(facts, function, monkeypatch).config.draft == str(tmp_path / "small")
+
+
+@pytest.mark.parametrize("draft", ["mtp", "small"])
+def test_a_draft_is_baked_with_its_model(command, tmp_path, cache, monkeypatch, caplog, draft):
+    model = mtp.add_head(families.save(tmp_path / "model", "qwen3_5"))
+    small = shutil.copytree(model, tmp_path / "small")
+    facts = command("package", model, "--draft", draft, "--bake", "--out", "image")
+    assert "ENV QUICKTHAW_DRAFT=" in (tmp_path / "image/Dockerfile").read_text()
+    for folder in (model, small, cache):
+        shutil.rmtree(folder)
+    entry = deployed_entry(facts, "Api", monkeypatch)
+    monkeypatch.setenv("QUICKTHAW_BAKED", str(tmp_path / "image/quickthaw-baked"))
+    loaded = quickthaw.load(entry.source, backend="cpu", build=False)
+    loaded.wait_for_draft()
+    assert drafts.draft_model(loaded).runner
+    assert "has only" not in caplog.text
 
 
 def test_sam_expands_the_template_of_an_image(qwen2, command):

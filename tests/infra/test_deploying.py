@@ -185,6 +185,8 @@ def check_the_permissions(folder, monkeypatch):
         ("Watcher", "s3:ListBucket", "Bucket"),
         ("Watcher", "s3:ListBucket", "Uploads"),
         ("Worker", "s3:ListBucket", "Uploads"),
+        ("Worker", "s3:AbortMultipartUpload", "Bucket/models/*"),  # for an upload of over 1 GB
+        ("Worker", "s3:AbortMultipartUpload", "Uploads/out/*"),
         ("Watcher", "s3:DeleteObject", "Bucket/models/jobs/*"),  # for an error with no webhook
         ("Worker", "sqs:ChangeMessageVisibility", "Jobs"),  # if a job comes during the build
         ("Sweeper", "s3:DeleteObject", "Bucket/models/jobs/*"),  # after a week

@@ -88,6 +88,20 @@ def test_the_public_function_writes_only_job_records():
     assert not [each for name in FUNCTIONS for each in stacks.grants(STACK, name) if "*" in each[0]]
 
 
+def test_a_function_with_the_disk_for_a_multipart_upload_may_abort_it():
+    from quickthaw.plugins.stores.s3_boto import _TRANSFER
+
+    for name, function in FUNCTIONS.items():
+        granted = stacks.grants(STACK, name)
+        disk = function.get("EphemeralStorage", {"Size": 512})["Size"] << 20
+        may_abort = {
+            bool(stacks.granting(granted, "s3:AbortMultipartUpload", resource))
+            for action, resource in granted
+            if action == "s3:PutObject"
+        }
+        assert may_abort == {disk > _TRANSFER.multipart_threshold}, name
+
+
 def test_template_defaults_suit_a_new_account():
     assert max(int(STACK.resolved(each["MemorySize"], {})) for each in FUNCTIONS.values()) <= 3008
     assert STACK.resolved({"Ref": "MostInstances"}, {}) == "0"
