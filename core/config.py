@@ -75,7 +75,7 @@ def kv_type(given: str | None) -> str:
 def backend_name(given: str | None) -> str:
     name = (Setting("BACKEND", "").get(given) or "auto").strip().lower()
     if name not in (known := ["auto", *registry.backends.names()]):
-        raise InvalidRequest(f"unknown back end {name!r}; use {', '.join(known)}")
+        raise InvalidRequest(f"unknown backend {name!r}; use {', '.join(known)}")
     return name
 
 
@@ -199,6 +199,6 @@ class LoadConfig:
         if not chosen:
             backend = registry.backends[name := defaults.PLAIN_BACKEND if names else self.backend]
             if obstacle := backend.obstacle():
-                raise QuickthawError(f"the {name} back end cannot run: {obstacle}")
+                raise QuickthawError(f"the {name} backend cannot run: {obstacle}")
             chosen = backend.set_up(setup._replace(is_chosen=True)) or backend
         return chosen if self.kv_type == "auto" else chosen.with_kv_type(self.kv_type)

@@ -76,7 +76,7 @@ class Backend(ABC):
 
     def with_kv_type(self, name: str) -> "Backend":
         raise QuickthawError(
-            f"the {self.name} back end chooses its KV cache's type; leave out --kv-type, or use cpu"
+            f"the {self.name} backend chooses its KV cache's type; leave out --kv-type, or use cpu"
         )
 
     @abstractmethod

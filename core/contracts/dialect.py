@@ -12,7 +12,7 @@ from .checkpoint import Tensor
 class Dialect(ABC):
     """Turns one architecture's file into what transformers would have saved.
 
-    A KeyError or ValueError is reported as a fault in that file.
+    An error such as KeyError is reported with the file's name, and a plugin's with its line too.
     """
 
     revision: int = 1

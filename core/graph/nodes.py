@@ -1,6 +1,6 @@
 """Defines the graph nodes that `ops` records and the backends run. They are private.
 
-A new node needs only a `definition` method in numpy, as `Weighted` has. Each back end runs that
+A new node needs only a `definition` method in numpy, as `Weighted` has. Each backend runs that
 until it has a kernel for the node. `kernels/host_ops.py` lists the method's arguments.
 """
 

@@ -1,7 +1,7 @@
 """Lays out an artifact as a backend reads it, which is also the weight cache's format.
 
 The tensors come first, each aligned, and then the documents. The manifest fixes every offset, so a
-back end can point at weights that are still to come.
+backend can point at weights that are still to come.
 """
 
 import math

@@ -120,7 +120,7 @@ def main_parser() -> argparse.ArgumentParser:
     """Returns the parser of `quickthaw` itself, without its commands."""
     parser = _Parser(
         prog="quickthaw",
-        description="Quantize a model once, keep it in object storage, and wake it fast.",
+        description="Quantize a model once, keep it in object storage, and start it fast.",
         add_help=False,  # the help lists the commands, which are imported only for that
     )
     parser.add_argument("-h", "--help", action="store_true", help="show this help and exit")

@@ -46,7 +46,7 @@ LOAD_FLAGS: dict[str, dict[str, Any]] = {
     "backend": {"help": "auto, cpu, triton or torch (QUICKTHAW_BACKEND)"},
     "devices": {"help": "such as 0-8=cpu,8-32=cuda:0 (QUICKTHAW_DEVICES)"},
     "kernels": {"metavar": "DIGEST", "help": "that `build --gpu` printed (QUICKTHAW_KERNELS)"},
-    "threads": {"type": int, "metavar": "N", "help": "default: every core we may use"},
+    "threads": {"type": int, "metavar": "N", "help": "default: every available core"},
     "context": {"type": int, "metavar": "N", "help": "default: what fits (QUICKTHAW_CONTEXT)"},
     "kv_type": {
         "metavar": "TYPE",

@@ -39,7 +39,8 @@ class Listing:
     def ids(self, caller: str, kind: str, after: str | None, descending: bool) -> Iterator[str]:
         """Yields the ids that follow `after`. Some may be of jobs that have gone."""
         folder = folder_of(caller, kind)
-        unfiled = in_order(names(self._store, folder), after, descending)  # of the first release
+        # A mark may also be directly in the kind's folder, where earlier code put it.
+        unfiled = in_order(names(self._store, folder), after, descending)
         filed = self._filed(folder, after, descending)
         return heapq.merge(unfiled, filed, key=time_of, reverse=descending)
 

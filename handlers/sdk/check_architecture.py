@@ -96,7 +96,7 @@ def check(
                 both = consistency.batched_and_alone(runner, ids)
                 report.compare(f"batched against alone on {other}", *both, *limits)
         if not others:
-            report.skip("back end against back end", "only one runs here; install torch")
+            report.skip("backend against backend", "only one runs here; install torch")
         with report.stage(title := "the UQFF round trip"):
             trip = _round_trip(documents, graph, stored, Path(scratch))
             before, after = (Harness([backend, *others][-1], *each).step((ids, 0)) for each in trip)

@@ -9,4 +9,4 @@ DENSE_ENCODING = "f16"  # the matrices that a tower keeps from being quantized
 ARTIFACT_FORMAT = "uqff"
 GPU_BACKEND = "triton"  # compiles for `build --gpu`
 LORA_BUILDER = "lora"  # publishes for `build --lora`
-DRAFT_BUILDER = "draft"
+DRAFT_BUILDER = "draft"  # publishes for `build --draft`

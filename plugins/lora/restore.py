@@ -25,7 +25,7 @@ def restore(
     runtime, description = model.runtime, Description.of(manifest)
     if not isinstance(runtime.runner, LoraRunner):
         raise QuickthawError(
-            f"the {backend} back end cannot apply the adapter {adapter} for each request; "
+            f"the {backend} backend cannot apply the adapter {adapter} for each request; "
             "use another --backend, or merge it into its base with --adapter"
         )
     if manifest.size > runtime.spare_bytes:

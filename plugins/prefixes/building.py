@@ -91,5 +91,5 @@ def _file_name(content: blake3) -> str:
 def _backend(kv_type: str) -> Backend:
     backend = registry.backends[defaults.PLAIN_BACKEND].with_kv_type(kv_type)
     if obstacle := backend.obstacle():
-        raise QuickthawError(f"--prefix needs the {backend.name} back end, but {obstacle}")
+        raise QuickthawError(f"--prefix needs the {backend.name} backend, but {obstacle}")
     return backend

@@ -87,7 +87,7 @@ def _obstacle(fields: dict[str, Any], fit: Fit, runner: Runner) -> str | None:
     if fields["version"] != VERSION:
         return f"it has format version {fields['version']}; upgrade quickthaw"
     if not isinstance(runner, PrefixRunner):
-        return f"only the cpu back end can use it, and this is {fit.placement.backend.name}"
+        return f"only the cpu backend can use it, and this is {fit.placement.backend.name}"
     stored = records.known(Description, fields)
     if stored.kv_type != runner.kv_type:
         return (

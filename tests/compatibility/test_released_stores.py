@@ -50,3 +50,4 @@ def test_finished_jobs_are_shown_and_queued_ones_are_answered(facts, tmp_path):
             assert choice["message"]["content"] == "yes"
         response = completed(f"/v1/responses/{jobs['response']}")
     assert (response["id"], response["object"]) == (jobs["response"], "response")
+    assert {row["id"] for row in json.loads(cli("jobs", "--json").stdout)} == {*jobs.values()}

@@ -49,7 +49,7 @@ def test_kv_type_is_chosen_by_a_setting(tmp_path, monkeypatch):
     pinned = quickthaw.load(folder, backend="cpu", kv_type="float16")
     np.testing.assert_array_equal(pinned.logits([1, 2, 3]), usual)
     for name in ("torch", "triton"):
-        with pytest.raises(quickthaw.QuickthawError, match=f"{name} back end chooses its KV"):
+        with pytest.raises(quickthaw.QuickthawError, match=f"{name} backend chooses its KV"):
             quickthaw.load(folder, backend=name)
     with pytest.raises(quickthaw.InvalidRequest, match="'q4_0'; use auto, float16, int8"):
         quickthaw.load(folder, kv_type="q4_0")

@@ -185,7 +185,8 @@ class ChunkRun:
         with suppress(QuickthawError, ApiError, CancelledError):
             name = line.model or json.loads(line.body).get("model")
             entry = models.catalog.choose(name, self._job.caller, is_required=bool(line.model))
-            with models.load(entry, self._stopping) as loaded:
+            # With `_stopping` itself, the pool would take the other lines for nested requests.
+            with models.load(entry, ChildEvent(self._stopping)) as loaded:
                 return fingerprint(loaded)
         return None
 

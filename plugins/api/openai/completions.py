@@ -92,7 +92,7 @@ class CompletionRoute(GenerationRoute):
     Body, Reply, builder = CompletionRequest, TextCompletion, CompletionBuilder
 
     def claims(self, body: Mapping[str, Any]) -> bool:
-        return "prompt" in body and not body.keys() & {"messages", "input"}
+        return "prompt" in body and not body.keys() & {"messages", "input", "file"}
 
     def parse(self, body: CompletionRequest) -> TaskCall:
         prompt = body["prompt"]

@@ -59,8 +59,8 @@ class BakedWeights(WeightFile):
 
         if packed.name != self._weights.packing:
             raise QuickthawError(
-                f"{self._path} is not packed as this release's {packed.backend.name} back end "
-                f"reads it; use the cpu back end, or with this release {REMEDY}"
+                f"{self._path} is not packed as this release's {packed.backend.name} backend "
+                f"reads it; use the cpu backend, or with this release {REMEDY}"
             )
         content = np.frombuffer(self._start(), np.uint8)
         with self._lock:

@@ -15,11 +15,12 @@ import quickthaw
 from quickthaw.artifact.manifest import Manifest
 from quickthaw.handlers import aws_lambda, process
 from quickthaw.handlers.api import Request, Service
+from quickthaw.handlers.app.models.pool import Pool
 from quickthaw.handlers.app.models.served import ServedModels
 from quickthaw.handlers.app.models.settings import read_catalog
 from quickthaw.handlers.cli import arguments
 from quickthaw.handlers.cli.model_flags import catalog_of
-from quickthaw.handlers.jobs.batches import resuming
+from quickthaw.handlers.jobs.batches import chunk, resuming
 from quickthaw.infra import template
 from quickthaw.restore.download import Download
 from quickthaw.restore.packed_model import PackedModel
@@ -347,6 +348,38 @@ def test_a_batch_has_several_models_and_resumes(folder, alone, tmp_path):
     assert [logprobs(each["response"]["body"]) for each in answered] == [alone("b"), alone("x")]
     assert refused["error"]["code"] == "model_not_found"
     assert (second.stdout, "2 reused" in second.stderr) == (first.stdout, True)
+
+
+def test_a_line_waits_for_the_model_that_checks_a_resumed_line(folder, monkeypatch):
+    monkeypatch.setenv("QUICKTHAW_MODELS_GB", str(30 / 1024))
+    service = serve(models=str(folder / "models.yaml"))
+    lines = [json.dumps({"body": ASK | {"model": name}}).encode() + b"\n" for name in "ab"]
+    resuming.start(service.jobs, iter(lines[:1]), "name")
+    jobs.work(service)
+    is_checking, is_waiting, replies = threading.Event(), threading.Event(), []
+    fingerprint, execute, next_load = chunk.fingerprint, chunk.ChunkRun._execute, Pool._next
+
+    def check(loaded):
+        is_checking.set()
+        assert is_waiting.wait(30)
+        return fingerprint(loaded)
+
+    def answer(*given):
+        assert is_checking.wait(30)
+        replies.append(reply := execute(*given))
+        return reply
+
+    def choose(pool):
+        if is_checking.is_set():
+            is_waiting.set()
+        return next_load(pool)
+
+    monkeypatch.setattr(chunk, "fingerprint", check)
+    monkeypatch.setattr(chunk.ChunkRun, "_execute", answer)
+    monkeypatch.setattr(Pool, "_next", choose)
+    resuming.start(service.jobs, iter(lines), "name")
+    jobs.work(service)
+    assert [each.error for each in replies] == [None]
 
 
 def test_serve_takes_an_adapter_and_logs_and_counts_by_model(folder, alone, tmp_path):

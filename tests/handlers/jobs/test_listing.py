@@ -44,7 +44,7 @@ def test_a_page_of_many_jobs_lists_only_those_of_its_time(service, skip, monkeyp
     for _ in range(24):
         made.append(jobs.submit(service))
         skip(150)
-    for id in made[::12]:  # as the first release marked them
+    for id in made[::12]:  # as earlier code marked them
         (mark,) = (k for k, _, _ in store.backend.objects(CALLERS) if "by-time" in k and id in k)
         store.backend.delete(mark)
         store.backend.write(f"{CALLERS}/{digest('anonymous')}/jobs/{id}", b"")

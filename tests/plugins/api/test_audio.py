@@ -12,6 +12,7 @@ from openai.types.audio import transcription_create_params, translation_create_p
 from quickthaw import Task, hookimpl
 from quickthaw.handlers import aws_lambda
 from quickthaw.handlers.api import Request
+from quickthaw.handlers.app.routing import RouteTable
 from quickthaw.plugins.api.openai import unsupported
 from quickthaw.plugins.api.openai.audio import AudioRequest
 from quickthaw.plugins.tasks.transcribe.request import read_request
@@ -215,3 +216,7 @@ def test_a_direct_invocation_sends_base64_and_never_a_path(qwen2, file, tmp_path
         assert aws_lambda.handler(body, None)["text"] == TEXT
         assert aws_lambda.handler(body | {"response_format": "vtt"}, None).startswith("WEBVTT")
         assert "must be a file" in json.dumps(aws_lambda.handler({"file": str(path)}, None))
+
+
+def test_a_bare_body_with_a_file_and_a_prompt_is_a_transcription():
+    assert RouteTable().target({"file": "x", "prompt": "names"}).path == PATH

@@ -136,7 +136,7 @@ def test_a_plugins_kernel_for_linear_cannot_apply_one(qwen2, adapter, plugin):
 def test_a_backend_without_adapters_says_so(qwen2, adapter, monkeypatch):
     model = quickthaw.load(qwen2, backend="cpu")
     monkeypatch.setattr(model.runtime, "runner", object())
-    with pytest.raises(QuickthawError, match="the cpu back end cannot apply"):
+    with pytest.raises(QuickthawError, match="the cpu backend cannot apply"):
         model.load_lora(adapter)
 
 

@@ -159,7 +159,7 @@ def test_on_a_slow_link_it_waits_behind_the_weights(llama, prefix, cache, monkey
     ("settings", "reason"),
     [
         ({"kv_type": "int8"}, '"kv_type": "int8"'),
-        ({"backend": "torch"}, "only the cpu back end"),
+        ({"backend": "torch"}, "only the cpu backend"),
         ({"context": STORED}, "fill the context"),
     ],
 )

@@ -93,6 +93,14 @@ def test_a_draft_models_logits_are_its_own_after_any_rejection(folders, family):
         tokens += [*draft[: chance.randrange(4)], chance.randrange(256)]
 
 
+def test_a_draft_models_cache_is_shared_only_within_a_cache_salt(folders):
+    runner = draft_model(loaded(folders["llama"], folders["near llama"])).runner
+    sizes = record(runner._runner)
+    for salt in ("ann", "bob", "ann"):
+        runner.follow(DraftSequence(salt), PROMPT * 4, 4)
+    assert sizes[0] == sizes[1] == 100 > sizes[2]
+
+
 @pytest.mark.parametrize(("target", "draft"), [("llama", "recurrent"), ("recurrent", "llama")])
 def test_a_draft_model_that_is_always_wrong_seldom_runs(folders, target, draft):
     options = OPTIONS | {"max_tokens": 150, "temperature": 0.3, "seed": 1}
