@@ -57,7 +57,9 @@ def test_matmul_does_not_depend_on_the_tile_size(instruction_set, layout):
         np.testing.assert_array_equal(rows, most[: len(rows)])
 
 
-@pytest.mark.parametrize("layout", ["q4_0", "q8_0", "q4_1", "q2k", "q6k", "iq4_nl"])
+@pytest.mark.parametrize(
+    "layout", ["q4_0", "q8_0", "q4_1", "q2k", "q4k", "q6k", "iq4_nl", "7 bits"]
+)
 def test_long_rows_give_the_same_bits_in_tiles_and_in_streams(instruction_set, layout):
     """Tiles take such rows in several parts, of unequal sizes."""
     runner, _ = start("cpu", OneMatmul(rows=40, columns=2816), LAYOUTS[layout])

@@ -85,9 +85,9 @@ INLINE Words dot_codes(const uint8_t *block, CodeFormat format, int step, int sl
  * Up to 6 bits, a run's products may be summed in 16 bits and widened once. The sum may wrap on the
  * way, but Block.starts centers the codes, so the final sum fits: it is at most 16 * 16 * 127 at 5
  * bits, and 8 * 32 * 127 at 6 bits, whose run is half as long. */
-INLINE void add_run(Ints wholes[TILE][MOST_VECTORS], const Operands *w, int vectors, int b, int run,
-                    const Block *x, int tokens, CodeFormat format) {
-    Ints dots[TILE][MOST_VECTORS];
+INLINE void add_run(Ints wholes[MOST_TILE][MOST_VECTORS], const Operands *w, int vectors, int b,
+                    int run, const Block *x, int tokens, CodeFormat format) {
+    Ints dots[MOST_TILE][MOST_VECTORS];
     UNROLLED for (int t = 0; t < tokens; t++) {
         Ints start = (Ints)splat_word(&x[t * w->blocks + b].starts[run]);
         UNROLLED for (int v = 0; v < vectors; v++)
@@ -120,7 +120,7 @@ INLINE void add_block(Floats *totals, const Operands *w, int panels, int b, cons
                       int tokens, CodeFormat format) {
     const int vectors = panels * SLICES;
     UNROLLED for (int half = 0; half < BLOCK / format.span; half++) {
-        Ints dots[TILE][MOST_VECTORS];
+        Ints dots[MOST_TILE][MOST_VECTORS];
         UNROLLED for (int i = 0; i < format.span / format.run; i++)
             add_run(dots, w, vectors, b, half + i, x, tokens, format);
         int at = (b * (BLOCK / format.span) + half) * PANEL;

@@ -133,9 +133,8 @@ INLINE void encoder_tile(const Chunk *chunk, const Block *x, int first, int toke
 }
 
 /* Has a function of its own, since the tile needs nearly every register. */
-static __attribute__((noinline)) void add_chunk(const Chunk *chunk, const Block *x, int first,
-                                                int tokens, Floats sums[][ENCODER_VECTORS],
-                                                Prefetch *next) {
+NOINLINE void add_chunk(const Chunk *chunk, const Block *x, int first, int tokens,
+                        Floats sums[][ENCODER_VECTORS], Prefetch *next) {
     Prefetch prefetch = *next;
     UNROLLED for (int size = 1; size <= ENCODER_TILE; size++)
         if (size == tokens)

@@ -94,7 +94,7 @@ INLINE void float_tiles(FloatPanels w, FloatType type, const float *x, float *su
     const int apart = tokens * PANEL;
     for (int count; tokens; tokens -= count, x += count * stride, sums += count * PANEL) {
         UNROLLED for (int p = 0; p < TILE_PANELS; p++)
-            count = next_tile(tokens, &w.prefetch[p]);
+            count = next_tile(tokens, TILE, &w.prefetch[p]);
         UNROLLED for (int size = 1; size <= TILE; size++)
             if (size == count)
                 float_tile(&w, type, x, sums, apart, size);

@@ -2,12 +2,8 @@
  * and multiplied in tiles. */
 #pragma once
 
+#include "signed_tiles.h"
 #include "streams.h"
-
-/* Names the blocks that are unpacked together, so that their codes stay in the nearest cache. */
-typedef struct {
-    int first, count;
-} BlockRange;
 
 enum {
     UNPACKED_BYTES = 16 * 1024 / TILE_PANELS, /* of each panel */
@@ -40,7 +36,7 @@ INLINE void integer_tiles(const Operands *panels, BlockRange blocks, const Block
             w[p].block_step = STEPS * LINE, w[p].codes = w->codes + p * UNPACKED_BYTES;
     }
     for (int count; tokens; tokens -= count, x += count * w->blocks, sums += count * PANEL) {
-        count = next_tile(tokens, &prefetch);
+        count = next_tile(tokens, TILE, &prefetch);
         UNROLLED for (int size = ceil_div(TILE, 2); size <= TILE; size++)
             if (size == count)
                 integer_tile(w, blocks, x, sums, apart, size, format, &prefetch);
@@ -50,9 +46,8 @@ INLINE void integer_tiles(const Operands *panels, BlockRange blocks, const Block
 
 /* Each format has a function of its own. In one large function, gcc allocates registers badly. */
 #define DEFINE_TILES(BITS, SPAN)                                                                   \
-    static __attribute__((noinline)) void tiles_##BITS##_##SPAN(                                   \
-        const Operands *w, BlockRange blocks, const Block *x, float *sums, int tokens,             \
-        Prefetch *prefetch) {                                                                      \
+    NOINLINE void tiles_##BITS##_##SPAN(const Operands *w, BlockRange blocks, const Block *x,      \
+                                        float *sums, int tokens, Prefetch *prefetch) {             \
         integer_tiles(w, blocks, x, sums, tokens, byte_format(BITS, SPAN), prefetch);              \
     }
 DEFINE_TILES(5, HALF_BLOCK)
@@ -91,9 +86,11 @@ static void unpack_blocks(const Matrix *matrix, const uint8_t *panel, BlockRange
 static void many_tokens(const Matrix *matrix, const Operands *packed, int count, Tokens x,
                         float *sums) {
     _Alignas(LINE) uint8_t unpacked[TILE_PANELS * UNPACKED_BYTES];
+    const bool splits = HAS_SIGNED_TILES && matrix->value_bits == 8 && matrix->span == BLOCK;
     Prefetch prefetch = panels_after(matrix, packed->codes - matrix->codes_at, TILE_PANELS,
-                                     ceil_div(x.count, TILE));
-    const int size = ceil_div(x.blocks, ceil_div(x.blocks, UNPACKED_BLOCKS));
+                                     ceil_div(x.count, splits ? MOST_TILE : TILE));
+    const int most = splits ? SPLIT_BLOCKS : UNPACKED_BLOCKS;
+    const int size = ceil_div(x.blocks, ceil_div(x.blocks, most));
     for (int first = 0; first < x.blocks; first += size) {
         const BlockRange blocks = {first, least(size, x.blocks - first)};
         const int factors = first * BLOCK / matrix->span * PANEL;
@@ -113,14 +110,20 @@ static void many_tokens(const Matrix *matrix, const Operands *packed, int count,
         }
 #define TILES(BITS, SPAN)                                                                          \
     tiles_##BITS##_##SPAN(w, blocks, x.first + first, sums, x.count, &prefetch)
-        WITH_BYTE_FORMAT(matrix->value_bits, matrix->span, TILES);
+#if HAS_SIGNED_TILES
+        if (splits)
+            signed_tiles(w, blocks, x.first + first, sums, x.count, &prefetch);
+        else
+#endif
+            WITH_BYTE_FORMAT(matrix->value_bits, matrix->span, TILES);
     }
 }
 
 static void integer_matmul(const Matrix *matrix, Panels panels, int first, int tokens, float *sums,
                            float *scratch, Upcoming *upcoming) {
     int blocks = matrix->columns / BLOCK, factors = matrix->columns / matrix->span * PANEL;
-    Tokens x = {(const Block *)matrix->input + first * blocks, tokens, blocks, 1, upcoming};
+    const Block *input = (const Block *)matrix->input + first * blocks;
+    Tokens x = {input, tokens, blocks, 1, upcoming, ANY_TIME};
     /* A tile's panels, which experts may get, would leave a third of the joint streams unused. */
     const bool are_few = tokens <= (panels.count < JOINT_STREAMS ? 2 * TILE : FEW_TOKENS);
     if (are_few && in_one_pass(matrix, panels, x, sums))

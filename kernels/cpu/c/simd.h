@@ -3,6 +3,7 @@
 #pragma once
 
 #define INLINE static inline __attribute__((always_inline))
+#define NOINLINE static __attribute__((noinline))
 #ifdef __clang__
 #define UNROLLED _Pragma("clang loop unroll(full)")
 #else
@@ -351,7 +352,7 @@ INLINE Words look_up_bytes(const uint8_t *table, Words codes) {
 #define INLINE_LOOK_UPS INLINE
 #define EACH_LOOK_UP UNROLLED
 #else
-#define INLINE_LOOK_UPS static __attribute__((noinline))
+#define INLINE_LOOK_UPS NOINLINE
 #define EACH_LOOK_UP ROLLED
 #endif
 

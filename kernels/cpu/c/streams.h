@@ -6,11 +6,16 @@
 
 enum { SUPERGROUP = 256 }; /* the super-block size of the K-quants */
 
+/* Says when a block's codes are unpacked: wherever the compiler chooses, once for all the tokens,
+ * or anew for each tile of tokens, whose sums then fill the registers. */
+typedef enum { ANY_TIME, ONCE, PER_TILE } Unpacking;
+
 typedef struct {
     const Block *first;
     int count, blocks;
     int joint;          /* the streams that are multiplied together: 1 or JOINT_STREAMS */
     Upcoming *upcoming; /* may be NULL */
+    Unpacking unpacking;
 } Tokens;
 
 /* Holds the sums by set of joint streams, then by token, and then by stream. */
@@ -28,6 +33,9 @@ INLINE void store_totals(Totals totals, Tokens x, float *sums) {
                        totals[p * x.count + t * x.joint + j], sizeof *totals);
 }
 
+/* Returns a single token as constants, for which a kernel is up to 10% faster. */
+INLINE Tokens one_token(Tokens x) { return (Tokens){x.first, 1, x.blocks, 1, NULL, ANY_TIME}; }
+
 INLINE Tokens from_block(Tokens x, int b) {
     x.first += b;
     return x;
@@ -39,13 +47,27 @@ INLINE int joint_stream(int first, int j, int count) {
     return j ? least(first + j, count - 1) : first;
 }
 
-/* Multiplies one block's codes by each token. The compiler hoists one stream's unpacking out of the
- * loop by itself, but not that of several. */
+/* Multiplies one stream's block by two or more tokens, and unpacks it anew for each tile. */
+INLINE void add_in_tiles(Floats *totals, const Operands *w, int b, Tokens x, CodeFormat format) {
+    Operands own = *w;
+    own.blocks = x.blocks; /* how far apart the tokens lie */
+    for (int left = x.count, count; left; left -= count) {
+        count = tile_size(left, MOST_TILE);
+        __asm__ volatile("" ::: "memory"); /* or the compiler would unpack once, onto the stack */
+        UNROLLED for (int size = 2; size <= MOST_TILE; size++)
+            if (size == count)
+                add_block(totals, &own, 1, b, x.first, size, format);
+        x.first += count * x.blocks, totals += count * SLICES;
+    }
+}
+
+/* Multiplies one block's codes by each token. The compiler usually hoists one stream's unpacking
+ * out of the loop by itself, but never that of several. */
 INLINE void add_codes(Totals totals, int stream, const Operands *w, int b, Tokens x,
                       CodeFormat format) {
     Words codes[JOINT_STREAMS][STEPS * SLICES];
     Operands unpacked[JOINT_STREAMS];
-    if (x.joint > 1) {
+    if (x.joint > 1 || x.unpacking == ONCE) {
         UNROLLED for (int j = 0; j < x.joint; j++) {
             const uint8_t *block = w[j].codes + b * w->block_step;
             UNROLLED for (int i = 0; i < STEPS * SLICES; i++) {
@@ -70,7 +92,10 @@ INLINE void add_to_each(Totals totals, int stream, const Operands *w, int b, Tok
     for (int j = 0; x.upcoming && j < x.joint; j++)
         prefetch_upcoming(x.upcoming);
     if (!table) {
-        add_codes(totals, stream, w, b, x, format);
+        if (x.unpacking == PER_TILE)
+            add_in_tiles(totals[stream * x.count], w, b, x, format);
+        else
+            add_codes(totals, stream, w, b, x, format);
         return;
     }
     _Alignas(VECTOR_BYTES) uint8_t bytes[JOINT_STREAMS][STEPS * LINE];
@@ -94,7 +119,7 @@ INLINE void prefetch_block(const uint8_t *block, CodeFormat format) {
 INLINE void integer_streams(const Operands *w, int count, Tokens x, float *sums,
                             CodeFormat format, const Table *table) {
     const int bits = table ? table->bits : format.bits;
-    x.joint = JOINT_STREAMS;
+    x.joint = JOINT_STREAMS, x.unpacking = SLICES == 2 && !table && bits < 8 ? ONCE : ANY_TIME;
     Totals totals;
     clear_totals(totals, x);
     for (int b = 0; b < w->blocks; b++)
@@ -227,10 +252,53 @@ static void few_tokens(const Matrix *matrix, const Operands *w, int count, Token
         switch (matrix->bits) { EACH_NARROW_WIDTH(STREAM) STREAM(8) }
 }
 
+/* Defines a common layout's kernel. With AVX2 it gets functions of its own, since gcc allocates 16
+ * registers badly in one large function. */
+#define DEFINE_STREAMS(NAME, UNPACKING, KERNEL, ...)                                               \
+    NOINLINE void NAME##_one(const Matrix *matrix, Panels panels, Tokens x, float *sums) {         \
+        KERNEL(matrix, panels, one_token(x), sums, __VA_ARGS__);                                   \
+    }                                                                                              \
+    NOINLINE void NAME##_several(const Matrix *matrix, Panels panels, Tokens x, float *sums) {     \
+        x.joint = JOINT_STREAMS, x.unpacking = UNPACKING;                                          \
+        KERNEL(matrix, panels, x, sums, __VA_ARGS__);                                              \
+    }                                                                                              \
+    INLINE void NAME(const Matrix *matrix, Panels panels, Tokens x, float *sums) {                 \
+        if (SLICES != 2)                                                                           \
+            KERNEL(matrix, panels, x, sums, __VA_ARGS__);                                          \
+        else if (x.count == 1)                                                                     \
+            NAME##_one(matrix, panels, x, sums);                                                   \
+        else                                                                                       \
+            NAME##_several(matrix, panels, x, sums);                                               \
+    }
+
+/* Only plain codes of 4 and 8 bits cost less to unpack for each tile than the tiles save. */
+DEFINE_STREAMS(q4_0_streams, PER_TILE, inline_streams, 4, FLOAT16, NO_OFFSETS, 1, NULL)
+DEFINE_STREAMS(q8_0_streams, PER_TILE, inline_streams, 8, FLOAT16, NO_OFFSETS, 1, NULL)
+DEFINE_STREAMS(gptq_streams, PER_TILE, inline_streams, 4, FLOAT16, NO_OFFSETS,
+               matrix->group / BLOCK, NULL)
+DEFINE_STREAMS(awq_streams, PER_TILE, inline_streams, 4, FLOAT16, ZEROS, matrix->group / BLOCK,
+               NULL)
+DEFINE_STREAMS(q5_0_streams, ONCE, inline_streams, 5, FLOAT16, NO_OFFSETS, matrix->group / BLOCK,
+               NULL)
+DEFINE_STREAMS(q2k_streams, ONCE, two_level_streams, packed_format(2, HALF_BLOCK), true, NULL)
+DEFINE_STREAMS(q3k_streams, ONCE, two_level_streams, packed_format(3, HALF_BLOCK), false, NULL)
+DEFINE_STREAMS(q4k_streams, PER_TILE, two_level_streams, packed_format(4, BLOCK), true, NULL)
+DEFINE_STREAMS(q5k_streams, ONCE, two_level_streams, packed_format(5, BLOCK), true, NULL)
+DEFINE_STREAMS(q6k_streams, ONCE, two_level_streams, packed_format(6, HALF_BLOCK), false, NULL)
+
+#define DEFINE_TABLE_STREAMS(NAME, BITS, VALUE_BITS)                                               \
+    DEFINE_STREAMS(NAME, ANY_TIME, inline_streams, 4, FLOAT16, NO_OFFSETS, 1,                      \
+                   &(Table){table_of(matrix).entries, BITS, VALUE_BITS})
+DEFINE_TABLE_STREAMS(iq2_nl_streams, 2, 5)
+DEFINE_TABLE_STREAMS(iq3_nl_streams, 3, 5)
+DEFINE_TABLE_STREAMS(iq4_nl_streams, 4, 8)
+
 /* Runs the kernel for one of the layouts that packing.py gives inline scales. */
 INLINE void few_tokens_inline(const Matrix *matrix, Panels panels, Tokens x, float *sums) {
     const int blocks = matrix->group / BLOCK, bits = matrix->bits;
     const Table table = table_of(matrix);
+    /* With AVX2, a table's kernel is quicker if its widths are constants. */
+    const bool may_be_nl = SLICES == 2 && table.entries && blocks == 1;
 #define WITH_OFFSETS(BITS)                                                                         \
     case BITS:                                                                                     \
         inline_streams(matrix, panels, x, sums, BITS, FLOAT16, LIKE_SCALES, 1, NULL);              \
@@ -238,22 +306,28 @@ INLINE void few_tokens_inline(const Matrix *matrix, Panels panels, Tokens x, flo
     if (matrix->float_type == EXPONENT)
         inline_streams(matrix, panels, x, sums, 4, EXPONENT, NO_OFFSETS, 1,
                        &(Table){table.entries, 4, 5});
+    else if (may_be_nl && bits == 2 && table.value_bits == 5)
+        iq2_nl_streams(matrix, panels, x, sums);
+    else if (may_be_nl && bits == 3 && table.value_bits == 5)
+        iq3_nl_streams(matrix, panels, x, sums);
+    else if (may_be_nl && bits == 4 && table.value_bits == 8)
+        iq4_nl_streams(matrix, panels, x, sums);
     else if (table.entries)
         inline_streams(matrix, panels, x, sums, 4, FLOAT16, NO_OFFSETS, blocks, &table);
     else if (matrix->offset_kind == ZEROS)
-        inline_streams(matrix, panels, x, sums, 4, FLOAT16, ZEROS, blocks, NULL);
+        awq_streams(matrix, panels, x, sums);
     else if (matrix->offset_kind)
         switch (bits) { WITH_OFFSETS(4) WITH_OFFSETS(5) WITH_OFFSETS(8) }
     else if (bits == 4 && blocks == 1)
-        inline_streams(matrix, panels, x, sums, 4, FLOAT16, NO_OFFSETS, 1, NULL);
+        q4_0_streams(matrix, panels, x, sums);
     else if (bits == 4)
-        inline_streams(matrix, panels, x, sums, 4, FLOAT16, NO_OFFSETS, blocks, NULL);
+        gptq_streams(matrix, panels, x, sums);
     else if (bits == 5)
-        inline_streams(matrix, panels, x, sums, 5, FLOAT16, NO_OFFSETS, blocks, NULL);
+        q5_0_streams(matrix, panels, x, sums);
     else if (bits == 6)
         inline_streams(matrix, panels, x, sums, 6, FLOAT16, NO_OFFSETS, blocks, NULL);
     else
-        inline_streams(matrix, panels, x, sums, 8, FLOAT16, NO_OFFSETS, 1, NULL);
+        q8_0_streams(matrix, panels, x, sums);
 }
 
 /* Multiplies the matrix if it is a K-quant or IQ4_XS, and returns whether it is. */
@@ -268,31 +342,29 @@ INLINE bool few_tokens_two_level(const Matrix *matrix, Panels panels, Tokens x, 
         two_level_streams(matrix, panels, x, sums, packed_format(4, BLOCK), false, &table);
         return true;
     }
-#define TWO_LEVEL(BITS, SPAN, KIND)                                                                \
+#define TWO_LEVEL(BITS, SPAN, KIND, KERNEL)                                                        \
     if (matrix->bits == BITS && matrix->group == SPAN && matrix->offset_kind == KIND &&            \
         needs_offsets(matrix) == (KIND == LIKE_SCALES)) {                                          \
-        two_level_streams(matrix, panels, x, sums, packed_format(BITS, SPAN), KIND == LIKE_SCALES, \
-                          NULL);                                                                   \
+        KERNEL(matrix, panels, x, sums);                                                           \
         return true;                                                                               \
     }
-    TWO_LEVEL(2, 16, LIKE_SCALES)
-    TWO_LEVEL(3, 16, NO_OFFSETS)
-    TWO_LEVEL(4, 32, LIKE_SCALES)
-    TWO_LEVEL(5, 32, LIKE_SCALES)
-    TWO_LEVEL(6, 16, NO_OFFSETS)
+    TWO_LEVEL(2, 16, LIKE_SCALES, q2k_streams)
+    TWO_LEVEL(3, 16, NO_OFFSETS, q3k_streams)
+    TWO_LEVEL(4, 32, LIKE_SCALES, q4k_streams)
+    TWO_LEVEL(5, 32, LIKE_SCALES, q5k_streams)
+    TWO_LEVEL(6, 16, NO_OFFSETS, q6k_streams)
     return false;
 }
 
 /* Multiplies the matrix if a kernel can read its scales along with its codes, and returns whether
  * one can. */
 static bool in_one_pass(const Matrix *matrix, Panels panels, Tokens x, float *sums) {
-    Tokens one = {x.first, 1, x.blocks, 1, NULL}; /* specialized for one token: up to 10% faster */
-    x.joint = JOINT_STREAMS; /* a constant, for the compiler to unroll by */
+    x.joint = JOINT_STREAMS, x.unpacking = ANY_TIME; /* constants, to specialize by */
     if (!matrix->is_inline)
-        return x.count == 1 ? few_tokens_two_level(matrix, panels, one, sums)
+        return x.count == 1 ? few_tokens_two_level(matrix, panels, one_token(x), sums)
                             : few_tokens_two_level(matrix, panels, x, sums);
     if (x.count == 1)
-        few_tokens_inline(matrix, panels, one, sums);
+        few_tokens_inline(matrix, panels, one_token(x), sums);
     else
         few_tokens_inline(matrix, panels, x, sums);
     return true;

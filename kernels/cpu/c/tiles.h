@@ -6,6 +6,8 @@
 enum {
     /* A tile has as many tokens as the registers hold. */
     TILE = SLICES == 1 ? 6 : SLICES == 2 ? 3 : 2,
+    /* With AVX2, it has one more where its totals stay in memory. With two more, gcc spills. */
+    MOST_TILE = TILE + (SLICES == 2),
     /* A tile has this many panels. With one, loading the activations would be the bottleneck. */
     TILE_PANELS = SLICES == 1 ? 2 : 1,
     TILE_VECTORS = TILE_PANELS * SLICES,
@@ -29,6 +31,11 @@ _Static_assert(FEW_TOKENS >= TILE, "integer tiles of under half the size are not
 _Static_assert(FEW_TOKENS < AMX_TOKENS, "AMX takes the panels of a tile");
 _Static_assert(STREAMS % JOINT_STREAMS == 0, "joint streams have no totals beyond the last stream");
 _Static_assert(TILE_PANELS <= STREAMS, "tiles keep their operands where streams do");
+
+/* Names the blocks that are unpacked together, so that their codes stay in the nearest cache. */
+typedef struct {
+    int first, count;
+} BlockRange;
 
 /* Tracks the prefetch of the next panels, which is spread over the blocks so that neither
  * arithmetic nor memory waits. */
@@ -90,8 +97,13 @@ INLINE void load_tile(const float *sums, int apart, Floats *totals, int tokens) 
 
 /* Returns the next tile's number of tokens. The last two tiles share evenly, since a small tile
  * leaves the multipliers idle. */
-INLINE int next_tile(int tokens, Prefetch *prefetch) {
+INLINE int tile_size(int tokens, int most) {
+    return tokens >= 2 * most ? most : tokens > most ? ceil_div(tokens, 2) : tokens;
+}
+
+/* Returns the next tile's number of tokens, and ends a prefetch that is complete. */
+INLINE int next_tile(int tokens, int most, Prefetch *prefetch) {
     if (prefetch->at >= prefetch->end)
         prefetch->lines = 0;
-    return tokens >= 2 * TILE ? TILE : tokens > TILE ? ceil_div(tokens, 2) : tokens;
+    return tile_size(tokens, most);
 }
