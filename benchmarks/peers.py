@@ -50,6 +50,32 @@ def llama_cpp_speed(path: str, threads: str, flash_attention: str, depth: str = 
     print(json.dumps({"prefill": prefill, "decode": decode}))
 
 
+def openvino_speed(folder: str, threads: str) -> None:
+    """Measures as `quickthaw bench` does, after a warm-up of each shape, without detokenizing.
+
+    It takes the default paged attention, with the whole prompt in one step and no prefix cache.
+    SDPA attention, a float16 KV cache and other roundings of the activations are no faster on AVX2.
+    """
+    import numpy as np
+    import openvino
+    import openvino_genai
+
+    scheduler = openvino_genai.SchedulerConfig()
+    scheduler.enable_prefix_caching, scheduler.max_num_batched_tokens = False, 512
+    settings = {"INFERENCE_NUM_THREADS": int(threads), "scheduler_config": scheduler}
+    pipeline = openvino_genai.LLMPipeline(folder, "CPU", **settings)
+
+    def metrics(ids: range, tokens: int):
+        prompt = openvino.Tensor(np.array([ids], np.int64))
+        result = pipeline.generate(prompt, max_new_tokens=tokens, ignore_eos=True, do_sample=False)
+        assert len(result.tokens[0]) == tokens
+        return result.perf_metrics
+
+    metrics(range(1000, 1512), 4)
+    prefill = 512e3 / metrics(range(100, 612), 1).get_ttft().mean
+    print(json.dumps({"prefill": prefill, "decode": 1e3 / metrics(range(1), 65).get_tpot().mean}))
+
+
 def quickthaw_speed(path: str, threads: str, depth: str, quant: str | None = None) -> None:
     import quickthaw
 

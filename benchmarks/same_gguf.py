@@ -1,7 +1,12 @@
-"""Compares quickthaw with llama.cpp and any llama-bench program, all reading the same GGUF file.
+"""Compares quickthaw with llama.cpp and any llama-bench on the same GGUF file, and with OpenVINO.
 
 pip install '.[test]' llama-cpp-python    # compiles llama.cpp for this CPU
 python benchmarks/same_gguf.py 360M 1.7B qwen35 qwen3moe gpt-oss deepseek2 granitehybrid
+
+OpenVINO GenAI reads its own export of the model, and needs a venv of its own:
+
+python -m venv DIR && DIR/bin/pip install openvino-genai optimum-intel nncf
+python benchmarks/same_gguf.py 360M 1.7B --openvino DIR
 """
 
 import json
@@ -12,7 +17,7 @@ import subprocess
 import sys
 import tempfile
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -27,6 +32,7 @@ RANDOM = ("qwen35", "qwen3moe", "gpt-oss", "deepseek2", "granitehybrid")
 TARGETS = dict.fromkeys(("gpt-oss", "deepseek2", "granitehybrid"), (1.3, 1.8))
 TYPES = ["Q4_0", "Q4_K_M", "Q8_0"]
 LONG = 4000
+OPENVINO_FORMATS = {"Q4": "int4 --sym --group-size 32", "Q8": "int8"}  # by the start of a type
 
 Speeds = dict[str, float]
 Engine = Callable[[], Speeds]
@@ -51,16 +57,31 @@ def beside_a_busy_core(engine: Engine) -> Speeds:
             other.kill()
 
 
+def best_of(tried: Collection[Speeds]) -> Speeds:
+    return {key: max(each[key] for each in tried) for key in ("decode", "prefill")}
+
+
 def llama_cpp(gguf: Path, threads: int, depth: int = 0) -> Speeds:
     """Returns llama.cpp's speeds, each the better of flash attention on and off."""
-    tried = [printed(*PEER, "llama_cpp_speed", gguf, threads, on, depth) for on in ("on", "off")]
-    return {key: max(each[key] for each in tried) for key in ("decode", "prefill")}
+    job = [*PEER, "llama_cpp_speed", gguf, threads]
+    return best_of([printed(*job, flash_attention, depth) for flash_attention in ("on", "off")])
+
+
+def peers_of(gguf: Path, model: str, kind: str, arguments: Namespace) -> dict[str, Engine]:
+    """Returns the engines to compare with besides llama.cpp, by name."""
+    venv, threads = arguments.openvino, arguments.threads
+    peers = {each: partial(llama_bench, each, gguf, threads) for each in arguments.peer}
+    if venv and model in REAL and (weights := OPENVINO_FORMATS.get(kind[:2])):
+        export = openvino_export(venv, model, weights.split(), gguf.parent)
+        job = [venv / "bin/python", HERE / "peers.py", "openvino_speed", export, threads]
+        peers["OpenVINO GenAI"] = partial(printed, *job)
+    return peers
 
 
 def in_turns(engines: list[Engine], rounds: int) -> list[Speeds]:
     """Runs the engines in turns, and returns each one's median figures."""
     results = zip(*([engine() for engine in engines] for _ in range(rounds)), strict=True)
-    keys = ("decode", "prefill", "bandwidth", "bandwidth_share")
+    keys = ("decode", "prefill", "bandwidth", "bandwidth_share", "peak", "peak_share")
     return [{k: statistics.median(e.get(k) or 0 for e in own) for k in keys} for own in results]
 
 
@@ -68,25 +89,28 @@ def show(ours: Speeds, theirs: Speeds, tokens: int, decode: float, prefill: floa
     share, bandwidth = ours["bandwidth_share"], ours["bandwidth"] / 1e9
     note = f"{share:.0%} of {bandwidth:.1f} GB/s" if share else ""
     row("decode, tokens/s", ours["decode"], theirs["decode"], f">={decode}", note)
-    row(f"prefill of {tokens}, tokens/s", ours["prefill"], theirs["prefill"], f">={prefill}")
+    share, peak = ours["peak_share"], ours["peak"] / 1e9
+    note = f"{share:.0%} of {peak:.0f} GMAC/s" if share else ""
+    row(f"prefill of {tokens}, tokens/s", ours["prefill"], theirs["prefill"], f">={prefill}", note)
 
 
-def compare_short(gguf: Path, model: str, arguments: Namespace) -> None:
+def compare_short(gguf: Path, model: str, peers: dict[str, Engine], arguments: Namespace) -> None:
     flags = ["--backend=cpu", "--threads", arguments.threads, "--repeat=1", "--json"]
     ours = partial(printed, *QUICKTHAW, "bench", gguf, *flags)
-    peers = [partial(llama_bench, each, gguf, arguments.threads) for each in arguments.peer]
     busy = [partial(beside_a_busy_core, ours)] if arguments.busy else []
-    own, theirs, *others = in_turns(
-        [ours, partial(llama_cpp, gguf, arguments.threads), *peers, *busy], arguments.rounds
-    )
+    engines = [ours, partial(llama_cpp, gguf, arguments.threads), *peers.values(), *busy]
+    own, theirs, *others = in_turns(engines, arguments.rounds)
     heading(f"{gguf.stem}: {gguf.stat().st_size / 1e6:.0f} MB", "llama.cpp")
-    show(own, theirs, 512, *TARGETS.get(model, (1.5, 2.2) if model in REAL else (1.25, 1.5)))
-    for program, speeds in zip(arguments.peer, others, strict=False):
-        heading(f"{gguf.stem}, beside {program}", "peer")
-        show(own, speeds, 512, 1.2, 1.2)
+    show(own, theirs, 512, *TARGETS.get(model, (1.5, 3) if model in REAL else (1.25, 1.5)))
+    by_peer = dict(zip(peers, others, strict=False))
+    if len(by_peer) > 1:
+        by_peer["the best of those peers"] = best_of(by_peer.values())
+    for name, speeds in by_peer.items():
+        heading(f"{gguf.stem}, beside {name}", "peer")
+        show(own, speeds, 512, 1.5, 1.5)
     if busy:
         heading(f"{gguf.stem}, with a core busy elsewhere", "quiet")
-        show(others[-1] | {"bandwidth_share": 0}, own, 512, 0.4, 0.4)
+        show(others[-1] | {"bandwidth_share": 0, "peak_share": 0}, own, 512, 0.4, 0.4)
 
 
 def compare_long(gguf: Path, threads: int) -> None:
@@ -110,6 +134,16 @@ def gguf_of(model: str, kind: str, work: Path) -> Path:
     return gguf
 
 
+def openvino_export(venv: Path, model: str, weights: list[str], work: Path) -> Path:
+    """Returns the folder of the model in OpenVINO's format, after exporting it if it is missing."""
+    if not (folder := work / f"{model}-openvino-{weights[0]}").exists():
+        source, draft = run(*PEER, "download", REAL[model]).output.strip(), work / "openvino-draft"
+        options = ["--task", "text-generation-with-past", "--weight-format", *weights]
+        run(venv / "bin/optimum-cli", "export", "openvino", "-m", source, *options, draft)
+        draft.rename(folder)
+    return folder
+
+
 @contextmanager
 def workplace(kept: Path | None) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as scratch:
@@ -127,9 +161,11 @@ def main() -> None:
     parser.add_argument("--long", action="store_true", help=f"also at {LONG:,} tokens, once")
     parser.add_argument("--busy", action="store_true", help="also beside a process that spins")
     parser.add_argument("--peer", action="append", default=[], help="as 'DIR/llama-bench -rtr 1'")
+    parser.add_argument("--openvino", type=Path, metavar="DIR", help="the venv of OpenVINO GenAI")
     parser.add_argument("--keep", type=Path, help="a folder for the files, to use them again")
     arguments = parser.parse_args()
 
+    os.environ["CI"] = "true"  # turns OpenVINO's telemetry off
     if arguments.busy:  # or the process that spins would find a core of its own
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: arguments.threads])
     print(f"{cpu_name()}, {arguments.threads} threads, medians of {arguments.rounds} rounds")
@@ -137,10 +173,10 @@ def main() -> None:
     print("llama-cpp-python:", run(*PEER, "llama_cpp_info").output.strip())
     with workplace(arguments.keep) as work:
         for model in arguments.models:
-            kinds = ["MXFP4"] if model == "gpt-oss" else arguments.types
-            for gguf in (gguf_of(model, kind, work) for kind in kinds):
+            for kind in ["MXFP4"] if model == "gpt-oss" else arguments.types:
+                gguf = gguf_of(model, kind, work)
                 run(*QUICKTHAW, "run", gguf, "--backend=cpu", "--raw", "Hi", "--max-tokens=1")
-                compare_short(gguf, model, arguments)
+                compare_short(gguf, model, peers_of(gguf, model, kind, arguments), arguments)
                 if arguments.long:
                     compare_long(gguf, arguments.threads)
 
