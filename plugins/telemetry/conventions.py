@@ -115,6 +115,8 @@ def name_operation(phase: Phase, request: Phase) -> None:
         model = request.attributes[MODEL]
         phase.name = f"{operation} {model}"
         phase.attributes |= _labels(operation, model)
+        # A route gets a stream only once it has its first result.
+        phase.start -= int(phase.attributes.get("quickthaw.first_result_seconds", 0) * 1e9)
 
 
 def of_options(options: Mapping[str, Any]) -> Attributes:

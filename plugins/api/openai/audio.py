@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NotRequired, Required, TypedDict
 
 from msgspec import Meta
 
-from quickthaw import InvalidRequest, Results, Setting, TaskCall, TaskRoute, registered
+from quickthaw import InvalidRequest, Results, Setting, TaskCall, TaskRoute, registered, span
 
 from ..scoring import operation_span
 from .replies import ModelReply
@@ -132,11 +132,14 @@ class TranscriptionRoute(TaskRoute):
         }
 
     def events(self, body: AudioRequest, results: Results) -> Iterator[Json | bytes]:
-        sent = ""
-        for delta in results:
-            if len(text := delta.transcription.text) > len(sent):
-                yield {"type": "transcript.text.delta", "delta": text[len(sent) :]}
-                sent = text
+        # The server has already waited for the first window, and the span must cover that too.
+        sent, waited = "", results.report()["timings"]["prefill"]
+        facts = {"gen_ai.operation.name": self.task, "quickthaw.first_result_seconds": waited}
+        with span(self.task, **facts):
+            for delta in results:
+                if len(text := delta.transcription.text) > len(sent):
+                    yield {"type": "transcript.text.delta", "delta": text[len(sent) :]}
+                    sent = text
         read, written = results.context.prompt_tokens, results.context.completion_tokens
         tokens = {"input_tokens": read, "output_tokens": written, "total_tokens": read + written}
         yield {"type": "transcript.text.done", "text": sent, "usage": {"type": "tokens", **tokens}}

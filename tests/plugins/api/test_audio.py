@@ -2,6 +2,10 @@
 
 import base64
 import json
+import time
+from contextlib import nullcontext
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import httpx
 import openai
@@ -22,6 +26,7 @@ from quickthaw.plugins.tasks.transcribe.results import (
     TranscriptionDelta,
     Word,
 )
+from quickthaw.plugins.telemetry.recorder import Recorder
 from support import ROOT, calls, hosts, jobs, speech
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI is retiring translations
@@ -220,3 +225,25 @@ def test_a_direct_invocation_sends_base64_and_never_a_path(qwen2, file, tmp_path
 
 def test_a_bare_body_with_a_file_and_a_prompt_is_a_transcription():
     assert RouteTable().target({"file": "x", "prompt": "names"}).path == PATH
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_span_of_a_transcription_covers_every_window(service, file, plugin, stream):
+    spans, windows = [], []
+    service.models.only.first().wait()
+    plugin(Recorder(SimpleNamespace(awaiting=lambda span: nullcontext(spans.append(span)))))
+    run = ScriptedTask.run
+
+    def noting(*given):
+        for delta in run(*given):
+            time.sleep(0.02)  # so that the span's start cannot be mistaken
+            windows.append(time.time_ns())
+            yield delta
+
+    body = json.dumps({"file": base64.b64encode(file[1]).decode(), "stream": stream})
+    with patch.object(ScriptedTask, "run", noting):
+        list(service.handle(Request("POST", PATH, {}, body.encode, is_local=True)).stream or ())
+    (span,) = spans[-1].children
+    assert span.name == f"transcribe {service.models.only.name}"
+    assert span.start < windows[0] < windows[-1] <= span.end
+    assert "gen_ai.usage.input_tokens" not in span.attributes
