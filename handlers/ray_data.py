@@ -79,10 +79,10 @@ class Predictor:
         """
         self._preprocess = preprocess
         cpus = int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1))
-        self._models = ServedModels.of(model, **{"threads": max(cpus, 1), **options})
-        self.model = cast(Deployment, self._models.only).first()
+        models = ServedModels.of(model, **{"threads": max(cpus, 1), **options})
+        self.model = cast(Deployment, models.only).first()
         self.model.wait()
-        self._app = Service(self._models).app
+        self._app = Service(models).app
         self._pool = ThreadPoolExecutor(LINES_AT_ONCE)
 
     def __call__(self, batch: Any) -> pyarrow.Table:
@@ -109,7 +109,7 @@ class Predictor:
     def _answer(self, request: str | None) -> _Result:
         """Runs one row's request. Raises only if the row is not at fault, so that Ray can retry."""
         try:
-            target = self._app.routes.target(request and _parse(request), self._main_task)
+            target = self._app.target(request and _parse(request), CallContext(caller=_CALLER))
             if not target:
                 raise InvalidRequest(f"the request is for no route; {NO_TARGET}")
             self._app.routes.task_route(target.method, target.path)
@@ -125,9 +125,6 @@ class Predictor:
     def _execute(self, target: Target) -> Response:
         context = CallContext(caller=_CALLER, is_job=True, can_stream=False)
         return self._app.execute(target.path, target.body, context)
-
-    def _main_task(self, name: object) -> str | None:
-        return self._models.main_task(name, _CALLER, None)
 
 
 def _array_as_list(value: Any) -> Any:

@@ -60,7 +60,7 @@ def _respond(body: Any, context: CallContext) -> Response:
             cancelled=context.cancelled,
         )
         return service.handle(request, encode=False)
-    if not (target := service.app.routes.target(body)):
+    if not (target := service.app.target(body, context)):
         raise InvalidRequest(f"the input is for no route; {NO_TARGET}")
     return service.app.execute(target.path, target.body, context, target.method)
 

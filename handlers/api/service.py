@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -11,6 +13,7 @@ from quickthaw import ApiError, InvalidRequest
 from ..app import cors, json_text, parsing, routing
 from ..app.application import App
 from ..app.call import Call, Parts
+from ..app.context import CallContext
 from ..app.keys import Caller
 from ..app.limits import Limits
 from ..app.models.deployment import Deployment
@@ -24,6 +27,8 @@ from .request import Request
 if TYPE_CHECKING:
     from ..jobs.incoming import IncomingWebhooks
     from ..jobs.service import JobService
+
+_EVENT_WAIT_SECONDS = 5  # for a model to say which route an event is for; its sender soon gives up
 
 
 class Service:
@@ -157,7 +162,10 @@ class Service:
             call.identify(Caller(self.incoming.caller(request.headers, content)))
             if not (data := json_text.parse_object(content).get("data")):
                 raise InvalidRequest('the event has no "data"; put the request there')
-            if not (target := self.app.routes.target(data)):
+            deadline = min(request.deadline or math.inf, time.time() + _EVENT_WAIT_SECONDS)
+            caller, cancelled = call.caller.name, request.cancelled
+            context = CallContext(caller=caller, deadline=deadline, cancelled=cancelled)
+            if not (target := self.app.target(data, context)):
                 raise InvalidRequest(f"the event's data is for no route; {routing.NO_TARGET}")
             parsed = parsing.parse_target(self.app.routes, target, self.plugin_app(call))
             self.app.choose_model(call, parsed.fields)

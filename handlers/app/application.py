@@ -14,7 +14,7 @@ from quickthaw import ApiError, InvalidRequest, TaskContext, TaskRoute
 from .. import process
 from . import json_text, parsing, routing
 from .call import Call, Parts
-from .context import ANONYMOUS, CallContext, is_internal
+from .context import ANONYMOUS, CallContext, ChildEvent, is_internal
 from .cors import Cors
 from .keys import Caller, Keys
 from .limits import BodyReader, Limits
@@ -71,6 +71,18 @@ class App:
         match = routing.match(self.routes.names, method, path)
         call = self.new_call(context, method, match)
         return call.run(self.dispatch(call, match, read))
+
+    def target(self, body: object, context: CallContext) -> routing.Target | None:
+        """Finds the route for a body that came with no path.
+
+        If several routes claim it, this waits for its model, until the context's deadline.
+        """
+
+        def main_task(name: object) -> str | None:
+            caller, cancelled = context.caller or ANONYMOUS, ChildEvent(context.cancelled)
+            return self.models.main_task(context.model or name, caller, context.deadline, cancelled)
+
+        return self.routes.target(body, main_task)
 
     def new_call(self, context: CallContext, method: str, match: routing.Match) -> Call:
         only = self.models.only

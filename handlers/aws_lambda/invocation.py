@@ -89,12 +89,8 @@ class Invocation:
 
     def _direct(self) -> Any:
         """Runs the event as a body. A fault of the deployment is raised, for Lambda to count."""
-        app, deadline = hosting.service().app, self._deadline
-        target = app.routes.target(
-            self._event,
-            lambda name: app.models.main_task(name, LAMBDA, deadline and deadline - time.time()),
-        )
-        if not target:
+        app, context = hosting.service().app, self._context()
+        if not (target := app.target(self._event, context)):
             # A queue takes any result as permission to delete its messages.
             if isinstance(self._event, dict) and self._event.keys() & _SERVICE_FIELDS:
                 raise QuickthawError(_UNKNOWN)
@@ -105,7 +101,7 @@ class Invocation:
             request = Request(target.method, target.path, {}, bytes, id=self._id, caller=LAMBDA)
             response = hosting.service().handle(request, encode=False)
         else:
-            response = app.execute(target.path, target.body, self._context(), target.method)
+            response = app.execute(target.path, target.body, context, target.method)
         if response.status >= 500:
             raise QuickthawError(str(response.error))
         return json_text.plain(response.content)

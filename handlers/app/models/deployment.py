@@ -127,10 +127,13 @@ class Deployment:
         is_loaded = (loading := self._model).done() and not loading.exception()
         return loading.result() if is_loaded else None
 
-    def main_task(self, seconds: float | None) -> str | None:
+    def main_task(self, deadline: float | None, cancelled: threading.Event) -> str | None:
         """Returns the task that the model is made for, or None if it has not loaded in time."""
-        loading = self._model
-        if not wait([loading], seconds).done or loading.exception():
+        self._maintain(may_follow=False)
+        while not wait([loading := self._model], _CANCEL_SECONDS).done:
+            if cancelled.is_set() or (deadline and time.time() >= deadline):
+                return None
+        if loading.exception():
             return None
         from quickthaw.engine.tracing import main_task
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
@@ -93,12 +94,14 @@ class ServedModels:
         """Says whether the only model has loaded. Several load on demand, and so are ready."""
         return not self.only or self.only.is_ready()
 
-    def main_task(self, name: object, caller: str, seconds: float | None) -> str | None:
+    def main_task(
+        self, name: object, caller: str, deadline: float | None, cancelled: threading.Event
+    ) -> str | None:
         """Returns the task that a model is made for, or None if it has not loaded in time."""
-        with suppress(ApiError, InvalidRequest):  # the request itself is then refused
+        with suppress(ApiError, InvalidRequest, CancelledError):  # the request then meets these
             entry = self.catalog.choose(name, caller)
-            with self._use_model(entry.base or entry, threading.Event()) as deployment:
-                return deployment.main_task(seconds)
+            with self._use_model(entry.base or entry, cancelled) as deployment:
+                return deployment.main_task(deadline, cancelled)
         return None
 
     def wait_for_reads(self) -> None:

@@ -22,6 +22,7 @@ from ..failures import needs_another_worker, with_retries
 from ..fingerprints import fingerprint
 from ..job import ATTEMPTS, CANCELLED, COMPLETED, INCOMPLETE, Job, Outcome
 from ..service import JobService
+from ..store import id_time
 from .batch import COMMAND_LINE, chunk_index, early_status
 from .parts import Line, Parts, Result, Results, Saved
 
@@ -129,8 +130,13 @@ class ChunkRun:
         if line.earlier and line.earlier[0] == self._fingerprint(line):
             hashed, response = line.earlier
             return Result(line.number, line.custom_id, response, None, hashed, is_reused=True)
-        id = f"{_ID_PREFIXES.get(line.path, 'req')}_{digest(self._job.id, line.number)}"
-        reply = with_retries(partial(self._execute, line, id))
+
+        def execute() -> Response:
+            nonlocal line
+            line = self._routed(line)  # anew for each try, since the model may have failed to load
+            return self._execute(line, self._id(line))
+
+        reply, id = with_retries(execute), self._id(line)
         if not (outcome := self._outcome(line, id, reply)):
             return None
         if line.webhook and (earlier := self._announce(line, id, outcome)):
@@ -165,8 +171,22 @@ class ChunkRun:
         jobs.enqueue(job)
         return Outcome(earlier.status, earlier.result, earlier.error) if earlier else None
 
+    def _id(self, line: Line) -> str:
+        """Returns an id that is the same in every attempt, and sorts by age as a job's does."""
+        start = id_time(self._job.created + line.number / 1e6)
+        rest = digest(self._job.id, line.number)[len(start) :]
+        return f"{_ID_PREFIXES.get(line.path, 'req')}_{start}{rest}"
+
+    def _routed(self, line: Line) -> Line:
+        """Returns the line with the route for its model, if its body alone does not say which."""
+        target = line.is_ambiguous and self._app.target(json.loads(line.body), self._context(line))
+        return line._replace(path=target.path) if target else line
+
     def _execute(self, line: Line, id: str) -> Response:
-        context = CallContext(
+        return self._app.execute(line.path, line.body, self._context(line, id))
+
+    def _context(self, line: Line, id: str | None = None) -> CallContext:
+        return CallContext(
             id=id,
             deadline=self._deadline,
             caller=self._job.caller,
@@ -177,7 +197,6 @@ class ChunkRun:
             model=line.model,
             cancelled=ChildEvent(self._stopping),
         )
-        return self._app.execute(line.path, line.body, context)
 
     def _fingerprint(self, line: Line) -> str | None:
         """Returns the fingerprint of the model that would answer a line here, if that loads."""

@@ -129,7 +129,10 @@ class _Parser:
         if (webhook := body.get("webhook")) is not None and self._caller != COMMAND_LINE:
             raise InvalidRequest("a line cannot have a webhook; give the batch one")
         url = fields.get("url") or self._endpoint
-        if not (target := Target(str(url), body) if url else self._routes.target(body)):
+        asked: list[object] = []  # this process may have no model, so the worker asks again
+        if not (
+            target := Target(str(url), body) if url else self._routes.target(body, asked.append)
+        ):
             raise InvalidRequest('the line has no "url", and its body is for no route; give one')
         if self._endpoint and target.path.rstrip("/") != self._endpoint.rstrip("/"):
             message = f"the line's url is not the batch's endpoint, {self._endpoint}; correct it"
@@ -142,4 +145,5 @@ class _Parser:
         model = catalog.choose(body.get("model"), self._caller).name if catalog else None
         text = json.dumps(body | match.parameters, ensure_ascii=False)
         content = text.encode(errors="surrogatepass")
-        return line._replace(path=match.path, body=content, model=model, webhook=webhook)
+        line = line._replace(path=match.path, is_ambiguous=bool(asked))
+        return line._replace(body=content, model=model, webhook=webhook)

@@ -41,6 +41,7 @@ class Line(NamedTuple):
     digest: str = ""  # of its text
     earlier: tuple[str, bytes] | None = None  # an earlier run's fingerprint and response
     webhook: str | None = None
+    is_ambiguous: bool = False  # several routes claim its body, so `path` depends on its model
 
 
 class Result(NamedTuple):

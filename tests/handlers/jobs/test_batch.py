@@ -14,8 +14,21 @@ from quickthaw.handlers.cli.batch import _output
 from quickthaw.handlers.jobs.batches import creation, resuming
 from quickthaw.handlers.jobs.batches.parts import Parts
 from quickthaw.handlers.jobs.fingerprints import fingerprint
+from quickthaw.handlers.jobs.service import JobService
 from quickthaw.loading import Loader
-from support import COMMAND, HELLO, batches, cli, hosts, jobs, models, refusal, servers
+from support import (
+    COMMAND,
+    HELLO,
+    batches,
+    calls,
+    cli,
+    hosts,
+    jobs,
+    models,
+    refusal,
+    scoring,
+    servers,
+)
 from support.batches import parsed
 
 DRAWN = {"model": "any", "messages": HELLO, "regex": "[a-z]{12}", "temperature": 5}
@@ -216,3 +229,24 @@ def test_bad_files_and_flags_are_refused_with_their_cause(
     (tmp_path / "array").write_text(f"[\n{line(1)}\n]")
     (tmp_path / "empty").write_text("\n")
     assert message in refusal("batch", *arguments)
+
+
+def test_the_jobs_of_lines_with_webhooks_sort_by_age(receiver, service, skip):
+    before = jobs.submit(service)
+    skip(1)
+    text = "\n".join(line(str(n), jobs.ASK | {"webhook": receiver.url}) for n in range(6))
+    batch = resuming.start(service.jobs, iter([text.encode()]), "name")
+    jobs.work(service)
+    ids = [json.loads(e.response)["request_id"] for e in resuming.results(service.jobs, batch)]
+    skip(1)
+    times = [each.partition("_")[2] for each in (before, *ids, jobs.submit(service))]
+    assert times == sorted(times)
+
+
+def test_a_worker_routes_a_bare_line_by_its_model_though_the_submitter_has_none(tmp_path):
+    service = calls.service_of(scoring.classifier(tmp_path / "model", ["a", "b"]))
+    submitter = JobService(None, service.jobs.queue.url, service.jobs.store.backend.url)
+    batch = resuming.start(submitter, iter([b'{"body": {"input": "a"}}']), "name")
+    jobs.work(service)
+    (result,) = resuming.results(submitter, batch)
+    assert json.loads(result.response)["body"]["data"][0]["label"] in ("a", "b")

@@ -14,10 +14,13 @@ from standardwebhooks import Webhook, WebhookVerificationError
 
 from quickthaw import QuickthawError
 from quickthaw.handlers import addresses
+from quickthaw.handlers.api import Service
+from quickthaw.handlers.app.models.served import ServedModels
+from quickthaw.handlers.app.models.settings import read_catalog
 from quickthaw.handlers.jobs.consumer import Consumer
 from quickthaw.handlers.jobs.sweep import sweep
 from quickthaw.handlers.jobs.webhooks import Webhooks
-from support import api_key, api_keys, jobs, servers
+from support import api_key, api_keys, calls, jobs, scoring, servers
 from support.jobs import ASK, CHAT, fetch, secret, send, submit, work
 
 HOUR = 3600
@@ -196,6 +199,28 @@ def post_event(service, id="msg_1", letter="i", age=0, data=ASK, tail=""):
     headers = {"webhook-id": id, "webhook-timestamp": str(int(moment.timestamp()))}
     headers["webhook-signature"] = f"v1,b2xk {Webhook(secret(letter)).sign(id, moment, body)}"
     return send(service, "/v1/webhooks", (body + tail).encode(), headers, is_local=False)[:2]
+
+
+def test_a_signed_event_goes_to_the_route_for_its_model(tmp_path, monkeypatch):
+    monkeypatch.setenv("QUICKTHAW_INCOMING_SECRET", secret("i"))
+    monkeypatch.setattr("quickthaw.handlers.api.service._EVENT_WAIT_SECONDS", 60)
+    service = calls.service_of(scoring.classifier(tmp_path / "model", ["a", "b"]))
+    job = post_event(service, data={"input": "a"})[1]
+    assert service.jobs.store.read(job["id"]).route == "/v1/classify"
+
+
+def test_a_signed_event_does_not_wait_for_a_long_build(qwen2, monkeypatch):
+    monkeypatch.setenv("QUICKTHAW_INCOMING_SECRET", secret("i"))
+    monkeypatch.setattr("quickthaw.handlers.api.service._EVENT_WAIT_SECONDS", 0)
+    may_build = threading.Event()
+    models = ServedModels(read_catalog([str(qwen2)]), lambda _: may_build.wait(60))
+    try:
+        status, job = post_event(service := Service(models), data={"input": "a"})
+        assert (status, models.only.loaded()) == (202, None)
+    finally:
+        may_build.set()
+    assert service.jobs.store.read(job["id"]).route == "/v1/responses"
+    models.only.first().wait()
 
 
 def test_a_signed_event_starts_a_job_once(receiver, serve):

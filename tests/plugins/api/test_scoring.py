@@ -87,7 +87,7 @@ def test_jobs_and_functions_give_the_same(path, folders, monkeypatch):
     assert from_reply(jobs.fetch(service, id)["result"]) == expected
 
     async def through_runpod():
-        return [each async for each in runpod.handler({"input": {"url": path, "body": body}})]
+        return [each async for each in runpod.handler({"input": body})]
 
     with hosts.in_this_process(folder, monkeypatch):
         assert from_reply(aws_lambda.handler(body)) == expected
@@ -96,8 +96,7 @@ def test_jobs_and_functions_give_the_same(path, folders, monkeypatch):
 
 def test_a_batch_gives_the_same(folders, tmp_path):
     bodies = {path: body | {"model": str(folders[path])} for path, body in BODIES.items()}
-    lines = [{"body": bodies[RERANK]}, {"url": CLASSIFY, "body": bodies[CLASSIFY]}]
-    lines.append({"body": bodies[DECIDE]})
+    lines = [{"body": each} for each in bodies.values()]
     (file := tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
     output = support.cli("batch", file, *(f"--model={each}" for each in folders.values())).stdout
     replies = [json.loads(each)["response"]["body"] for each in output.splitlines()]
