@@ -14,7 +14,7 @@ from quickthaw.loading import Loader
 from ..app.models.catalog import Entry
 from ..app.models.deployment import DRAFT_LOADER
 
-_WRITER = "baked"
+_WRITER, _DRAFT_CHECK = "baked", "draft-check"
 
 
 def check(entries: Sequence[Entry]) -> None:
@@ -41,11 +41,13 @@ def bake(entries: Sequence[Entry], folder: Path) -> None:
             # QUICKTHAW_PIN chooses what to bake, and the function then asks for it by its name.
             if not entry.base and entry.config.pin and _subject(entry) not in unpinned:
                 subjects.append(_subject(entry))
-            writer.add(_description(entry), subjects, loader.store, finder.find(), finder.repair)
+            manifest = finder.find()
+            writer.add(_description(entry), subjects, loader.store, manifest, finder.repair)
             if model.config.draft and not entry.base:
                 draft = registry.engine_parts[DRAFT_LOADER](model.source, model.config)
-                name, finder = f"the draft {model.config.draft}", draft.finder
-                writer.add(name, [finder.subject], draft.store, finder.find(), finder.repair)
+                name, finder, own = model.config.draft, draft.finder, draft.finder.find()
+                writer.add(f"the draft {name}", [finder.subject], draft.store, own, finder.repair)
+                registry.builders[_DRAFT_CHECK](draft.store, manifest, name, own)
         writer.finish()
 
 

@@ -7,13 +7,16 @@ import statistics
 import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Protocol, runtime_checkable
 
-from quickthaw import Command, InvalidRequest, Model, TaskContext, defaults, load
+from quickthaw import Command, Completion, InvalidRequest, Model, TaskContext, defaults, load
+from quickthaw.contracts.generation import Options
 from quickthaw.graph.ir import Value
 from quickthaw.graph.nodes import Experts, HeadLinear, KVCache, Linear, keeps_state
 
 from .load_flags import ALL_OPTIONS
+from .one_request import draft_warnings_last
 from .passages import EvaluationText
 from .recordings import add_audio_flag, bench_recording, recording_for
 
@@ -22,6 +25,7 @@ DECODE_TOKENS = 64
 BATCH_TOKENS = 2048  # of the texts that a model embeds, classifies or reranks at once
 _SINGLE_TEXTS = 9
 _QUERY = "Why does ice float?"
+_PROMPTS = (_QUERY, "Write a story about a lighthouse.", "Write binary search in Python.")
 
 
 @runtime_checkable
@@ -42,7 +46,9 @@ class BenchCommand(Command):
     def run(self, arguments: Namespace) -> None:
         if arguments.repeat < 1:
             raise InvalidRequest(f"--repeat must be at least 1, not {arguments.repeat}")
-        model = load(arguments.model, **arguments.load_options)
+        with draft_warnings_last():
+            model = load(arguments.model, **arguments.load_options)
+            model.wait_for_draft()  # a draft that cannot be used must not pass for a slow one
         if audio := recording_for(model.runtime.architecture, arguments):
             bench_recording(model, audio, arguments)
             return
@@ -63,15 +69,23 @@ class BenchCommand(Command):
         token_bytes = _matrices_size(model.runtime.graph.nodes, sizes)
         share = bandwidth and decode * token_bytes / bandwidth
         peak, peak_share = _peak_and_share(model, prefill)
+        has_draft = model.runtime.scheduler.speculator.draft_model
+        draft = _measure_draft(model, decoded, arguments.repeat) if has_draft else None
         if arguments.json:
             speeds = {"prefill": prefill, "decode": decode}
             limits = {"bandwidth": bandwidth, "bandwidth_share": share}
             limits |= {"peak": peak, "peak_share": peak_share}
             sizes = {"prefill_tokens": prompt, "decode_tokens": decoded}
-            print(json.dumps({**speeds, **limits, **sizes, "artifact": model.artifact}))
+            facts = {**speeds, **limits, **sizes, "artifact": model.artifact}
+            print(json.dumps(facts | ({"draft": draft} if draft else {})))
             return
         print(f"prefill {prefill:9,.1f} tokens/s  ({prompt} tokens at once)")
         print(f"decode  {decode:9,.1f} tokens/s  ({decoded} tokens, one at a time)")
+        if draft:
+            print(
+                f"draft   {draft['decode']:9,.1f} tokens/s  ({draft['speedup']:.2f} times the "
+                f"speed without; {draft['accepted']} of {draft['drafted']} draft tokens accepted)"
+            )
         if bandwidth:
             print(
                 f"memory  {bandwidth / 1e9:9,.1f} GB/s      "
@@ -96,6 +110,31 @@ def measure(model: Model, prompt: int, decoded: int, seed: int) -> tuple[float, 
         [0], max_tokens=decoded + 1, temperature=0, ignore_eos=True, speculate=False
     )
     return prompt / prefill.timings["prefill"], decoded / decode.timings["decode"]
+
+
+def _measure_draft(model: Model, decoded: int, repeat: int) -> dict[str, float]:
+    """Times greedy answers to a few questions, with and without speculative decoding."""
+
+    def answer(prompt: str, speculate: bool) -> Completion:
+        options: Options = {"max_tokens": decoded + 1, "temperature": 0, "ignore_eos": True}
+        options["speculate"] = speculate
+        with suppress(InvalidRequest):  # a base model has no chat template
+            return model.chat([{"role": "user", "content": prompt}], **options)
+        return model.complete(prompt, **options)
+
+    def speed(speculate: bool) -> float:
+        answers = [answer(prompt, speculate) for prompt in _PROMPTS]
+        tokens = sum(len(each.token_ids) - 1 for each in answers)
+        if not tokens:
+            raise InvalidRequest("the context is too short to measure a draft; raise --context")
+        return tokens / sum(each.timings["decode"] for each in answers)
+
+    rounds = [(speed(False), speed(True)) for _ in range(repeat)]
+    plain, drafting = map(statistics.median, zip(*rounds, strict=True))
+    model.wait_for_draft()  # it may have failed meanwhile
+    counts = model.runtime.scheduler.speculator
+    tokens = {"drafted": counts.drafted // repeat, "accepted": counts.accepted // repeat}
+    return {"decode": drafting, "speedup": drafting / plain, **tokens}
 
 
 def _bench_texts(model: Model, arguments: Namespace) -> None:

@@ -96,6 +96,7 @@ LOAD_FLAGS: dict[str, dict[str, Any]] = {
     },
 }
 ALL_OPTIONS = ("model", *LOAD_FLAGS)
+OPTIONS_WITHOUT_DRAFT = tuple(name for name in ALL_OPTIONS if name != "draft")
 
 
 def add_load_flags(parser: ArgumentParser, names: Collection[str]) -> None:

@@ -6,8 +6,8 @@ import io
 import json
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -58,6 +58,31 @@ def fill_weight_cache(model: Model) -> None:
         sys.stdout.flush()
         with suppress(QuickthawError):  # it has been logged
             draft.wait()
+
+
+@contextmanager
+def draft_warnings_last() -> Iterator[None]:
+    """Logs a draft model's warnings last, so that none splits an answer or repeats an error."""
+    import logging
+
+    log, held, failure = logging.getLogger("quickthaw"), list[logging.LogRecord](), ""
+
+    def passes(record: logging.LogRecord) -> bool:
+        if is_held := record.getMessage().startswith("the draft model "):
+            held.append(record)
+        return not is_held
+
+    log.addFilter(passes)
+    try:
+        yield
+    except QuickthawError as error:
+        failure = str(error)
+        raise
+    finally:
+        log.removeFilter(passes)
+        for record in held:
+            if record.getMessage() != failure:
+                log.handle(record)
 
 
 def piped_text(name: str) -> str:

@@ -17,7 +17,14 @@ from quickthaw.contracts.generation import Options
 
 from . import report
 from .load_flags import ALL_OPTIONS
-from .one_request import add_lora_flag, fill_weight_cache, load_model, piped_text, read_json
+from .one_request import (
+    add_lora_flag,
+    draft_warnings_last,
+    fill_weight_cache,
+    load_model,
+    piped_text,
+    read_json,
+)
 
 if TYPE_CHECKING:
     from quickthaw import Lora, Model, Stream
@@ -173,7 +180,7 @@ def _next_line() -> str | None:
 
 def _print(stream: Stream) -> None:
     """Prints an answer as it is generated, with its reasoning on standard error."""
-    with closing(stream):
+    with draft_warnings_last(), closing(stream):
         try:
             for delta in stream.deltas:
                 print(delta.text_of("reasoning"), end="", file=sys.stderr, flush=True)

@@ -12,7 +12,7 @@ from typing import Any
 from quickthaw import Command, InvalidRequest, TaskContext, defaults, registry
 from quickthaw.errors import printable
 
-from .load_flags import ALL_OPTIONS
+from .load_flags import OPTIONS_WITHOUT_DRAFT
 from .one_request import add_lora_flag, fill_weight_cache, load_model, piped_text, read_json
 
 Json = dict[str, Any]
@@ -24,7 +24,7 @@ _PIPE = "default: read a line for each from a pipe"
 class _ScoringCommand(Command):
     """Makes a task's request of the arguments, and prints its results as lines or as JSON."""
 
-    load_options = ALL_OPTIONS
+    load_options = OPTIONS_WITHOUT_DRAFT
     task: str
 
     def add_arguments(self, parser: ArgumentParser) -> None:

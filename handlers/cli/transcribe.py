@@ -12,7 +12,7 @@ from typing import Any
 from quickthaw import Command, InvalidRequest, defaults, registry
 from quickthaw.errors import printable, writing_to
 
-from .load_flags import ALL_OPTIONS
+from .load_flags import OPTIONS_WITHOUT_DRAFT
 from .one_request import fill_weight_cache, load_model
 
 _TASK = defaults.TRANSCRIBE
@@ -30,7 +30,7 @@ _OPTIONS = (
 
 class TranscribeCommand(Command):
     summary = "write down the speech in a recording, as text, JSON or subtitles"
-    load_options = ALL_OPTIONS
+    load_options = OPTIONS_WITHOUT_DRAFT
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.set_defaults(lora=None)

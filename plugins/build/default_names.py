@@ -10,3 +10,4 @@ ARTIFACT_FORMAT = "uqff"
 GPU_BACKEND = "triton"  # compiles for `build --gpu`
 LORA_BUILDER = "lora"  # publishes for `build --lora`
 DRAFT_BUILDER = "draft"  # publishes for `build --draft`
+DRAFT_CHECK = "draft-check"  # refuses a draft that its model could not use

@@ -27,7 +27,10 @@ def quickthaw_engine_parts() -> dict[str, str]:
 
 @hookimpl
 def quickthaw_builders() -> dict[str, str]:
-    return {"draft": f"{__name__}.draft_loader:publisher"}
+    return {
+        "draft": f"{__name__}.draft_loader:publisher",
+        "draft-check": f"{__name__}.draft_checks:check_stored",
+    }
 
 
 @hookimpl

@@ -9,22 +9,21 @@ import time
 from collections.abc import Callable
 from typing import Any, cast
 
-from quickthaw import ApiError, QuickthawError, Unavailable, defaults
+from quickthaw import ApiError, InvalidRequest, QuickthawError, Unavailable
 from quickthaw.artifact.manifest import Manifest
 from quickthaw.contracts.backend import Backend, Demand, Placement
 from quickthaw.contracts.step import PAGE_TOKENS, STEP_TOKENS, DeviceSampler, Packed, pages_for
 from quickthaw.engine.runtime import ModelRuntime
-from quickthaw.engine.tracing import main_task, trace_model
+from quickthaw.engine.tracing import trace_model
 from quickthaw.graph import nodes
 from quickthaw.graph.ir import Graph, Weight
 from quickthaw.loading import Loader
 
+from .draft_checks import check_draft, check_target
 from .draft_runner import MOST_ANSWERS, Drafter, DraftRunner
-from .mtp import MTP, head_documents
+from .mtp import MTP
 
 _OVERHEAD = 16 << 20  # bytes of activations and Python's objects
-_COMPARED_IDS = 1000
-_MOST_DIFFERENT = 0.02  # of those, since the models of one family differ in some added tokens
 _RETRY_SECONDS = 30  # between attempts, while a job builds the draft or the store is down
 _PROBED_BYTES = 1 << 20  # of a matrix, which are all zeros only if it went straight to a GPU
 
@@ -40,6 +39,10 @@ class DraftModel:
     def __init__(
         self, target: ModelRuntime, wait: Callable[[float | None], bool], loader: Loader
     ) -> None:
+        if not isinstance(draft := loader.config.draft, str | os.PathLike):
+            raise InvalidRequest(
+                f'draft must be a model\'s name, path or key, or "mtp", not {type(draft).__name__}'
+            )
         self._target, self._wait_for_target, self._model = target, wait, loader.name
         self._config = dataclasses.replace(loader.config, backend=loader.backend().name)
         self.vocabulary, self._context = target.vocabulary, target.context
@@ -55,22 +58,27 @@ class DraftModel:
         cache = tokens * _token_bytes(target.graph, loader.backend())
         self.memory = target.spare_bytes - images - cache
         """The bytes of host memory that it may take, with its KV cache."""
+        try:
+            check_target(target.architecture, target.documents, draft)
+        except QuickthawError as error:
+            self.fail(error)
 
     @property
     def has_started(self) -> bool:
         return self._thread.ident is not None
 
     def start(self) -> threading.Thread:
-        """Starts to load, unless that has begun, and returns the thread that loads."""
+        """Starts to load, unless that has begun or is futile, and returns the loading thread."""
         with self._starting:
-            if not self.has_started or time.time() >= self._retries_at:
+            if not (self.has_started or self._failure) or time.time() >= self._retries_at:
                 self._failure, self._retries_at = "", math.inf
                 self._thread = threading.Thread(target=self._load, daemon=True)
                 self._thread.start()
             return self._thread
 
     def wait(self) -> None:
-        self.start().join()
+        if (thread := self.start()).ident is not None:
+            thread.join()
         if self._failure:
             raise QuickthawError(self._failure)
 
@@ -100,8 +108,6 @@ class DraftModel:
     def _new_runner(self) -> Drafter:
         from .draft_loader import draft_loader
 
-        if self._config.draft == MTP:
-            head_documents(self._target.documents)  # refuses an architecture before any build
         permit = self.permit  # a loader has cycles, so it must not refer to `self`
         loader: Loader = draft_loader(
             self._model, self._config, lambda _: permit(loader.finder.subject)
@@ -115,7 +121,7 @@ class DraftModel:
         tokenizer = self._target.tokenizer  # which raises before the download, if it has gone
         model = loader.start(manifest)
         model.wait()
-        _check(model.runtime, tokenizer)
+        check_draft(model.runtime.architecture, model.runtime.tokenizer, tokenizer)
         return DraftRunner(model.runtime, limited.state_slots)
 
     def _start_head(self, loader: Loader, manifest: Manifest) -> Drafter:
@@ -147,21 +153,6 @@ class DraftModel:
         if self._is_on_gpu and not shared.data[:_PROBED_BYTES].any():
             raise QuickthawError(f"the host has no copy of {name}; unset QUICKTHAW_PINNED_RESTORE")
         return shared
-
-
-def _check(draft: ModelRuntime, target: Any) -> None:
-    """Refuses a draft model that cannot draft for the model whose tokenizer is `target`."""
-    if main_task(draft.architecture) != defaults.GENERATE:
-        raise QuickthawError("it does not generate text; choose a language model")
-    own = cast(Any, draft.tokenizer)
-    ids = range(0, size := max(own.size, target.size), -(-size // _COMPARED_IDS))
-    different = [each for each in ids if own.token_of(each) != target.token_of(each)]
-    if len(different) > _MOST_DIFFERENT * len(ids):
-        first = different[0]
-        raise QuickthawError(
-            f"it has another vocabulary (token {first} is {own.token_of(first)!r:.40}, and the "
-            f"model's is {target.token_of(first)!r:.40}); choose one with the same tokenizer"
-        )
 
 
 class _LimitedBackend:

@@ -30,6 +30,7 @@ class Speculator:
         # Drafts cost more with a state to roll back, or with logits to fetch from a GPU.
         self._needs_draft_model = is_recurrent or is_on_gpu
         self.draft_model: DraftModel | None = None
+        self.drafted = self.accepted = 0  # tokens of any proposer, in all steps so far
 
     def use_draft_model(
         self, runtime: ModelRuntime, wait: Callable[[float | None], bool], loader: Loader
@@ -90,9 +91,11 @@ class Speculator:
         """
         sequence = chunk.sequence
         assert sequence.sampler
+        self.drafted += len(chunk.draft)
         for draft_token, logits in zip(chunk.draft, rows, strict=True):
             if sequence.has_ended or draft_token != sequence.tokens[-1]:
                 break
+            self.accepted += 1
             sequence.cached += 1
             sequence.extend(sequence.sampler(logits))
 

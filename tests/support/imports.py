@@ -33,7 +33,8 @@ PRIVATE_USERS = tuple(
         *("architectures.with_head", "build", "lora", "prefixes"),
         *("decoding.encoder", "decoding.encoder_batching", "decoding.state_caching"),
         *("decoding.draft_model", "decoding.draft_runner", "decoding.speculator"),
-        *("decoding.draft_loader", "decoding.mtp_building", "decoding.mtp_runner"),
+        *("decoding.draft_checks", "decoding.draft_loader"),
+        *("decoding.mtp_building", "decoding.mtp_runner"),
         *("stores.baked", "stores.on_demand", "stores.weight_cache"),
     )
 )

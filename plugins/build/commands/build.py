@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import cast
 
-from quickthaw import Command, InvalidRequest, NotFound, Store, config, registry
+from quickthaw import Command, InvalidRequest, NotFound, Setting, Store, config, registry
 from quickthaw.artifact import refs
 from quickthaw.artifact.finder import NameFinder
 from quickthaw.artifact.manifest import Manifest, is_digest, is_key
@@ -18,7 +18,7 @@ from quickthaw.restore.download import Download
 from quickthaw.restore.packed_model import PackedModel
 
 from ..build import ArtifactFormat, Build
-from ..default_names import ARTIFACT_FORMAT, DRAFT_BUILDER, GPU_BACKEND, LORA_BUILDER
+from ..default_names import ARTIFACT_FORMAT, DRAFT_BUILDER, DRAFT_CHECK, GPU_BACKEND, LORA_BUILDER
 from ..gpu import compiling_backend
 from ..inputs import Inputs
 from ..publishing import Publisher
@@ -47,7 +47,9 @@ class BuildCommand(Command):
             help="publish a PEFT LoRA for this model, and promote it as NAME; may be repeated",
         )
         parser.add_argument(
-            "--draft", metavar="MODEL", help="build this draft model too, or with `mtp` the head"
+            "--draft",
+            metavar="MODEL",
+            help="build this draft model too, or with `mtp` the head (QUICKTHAW_DRAFT)",
         )
         parser.add_argument("--force", action="store_true", help="build even if the store has it")
         parser.add_argument(
@@ -79,7 +81,9 @@ class BuildCommand(Command):
                 _publish(store, arguments, quant, threads),
             )
             kernels = {"kernels": compile_kernels(manifest)} if compile_kernels else {}
-            draft = arguments.draft and _publish_draft(store, arguments, quant, threads)
+            if named := Setting("DRAFT", "").get(arguments.draft):
+                draft = _publish_draft(store, named, arguments, quant, threads)
+                registry.builders[DRAFT_CHECK](store, manifest, named, draft[0])
             if loras:
                 release = registry.builders[LORA_BUILDER](store, name, manifest)
                 options = {"force": arguments.force, "promote": arguments.promote}
@@ -132,12 +136,12 @@ def _publish(
 
 
 def _publish_draft(
-    store: Store, arguments: Namespace, quant: str | None, threads: int
+    store: Store, draft: str, arguments: Namespace, quant: str | None, threads: int
 ) -> tuple[Manifest, bool]:
     """Returns the manifest of what --draft names, and whether it had to be built."""
-    if is_key(arguments.draft):
-        return Manifest.read(store, arguments.draft), False
-    named = arguments.draft, arguments.model, arguments.revision, arguments.token
+    if is_key(draft):
+        return Manifest.read(store, draft), False
+    named = draft, arguments.model, arguments.revision, arguments.token
     publisher = registry.builders[DRAFT_BUILDER](store, *named, quant)
     manifest = publisher.build(threads, force=arguments.force, promote=arguments.promote)
     return manifest, publisher.has_built

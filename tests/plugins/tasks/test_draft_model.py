@@ -1,12 +1,15 @@
 """Tests that a draft model saves steps, never changes an answer, and is reported if it is unfit."""
 
+import io
 import json
+import logging
 import random
 import shutil
 import threading
 import weakref
 from collections import Counter
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
+from logging import StreamHandler
 
 import numpy as np
 import pytest
@@ -17,10 +20,11 @@ from quickthaw import QuickthawError, TaskContext, Unavailable, machine
 from quickthaw.artifact.finder import NameFinder
 from quickthaw.handlers.app.models.served import ServedModels
 from quickthaw.handlers.app.models.settings import read_catalog
+from quickthaw.handlers.cli import arguments, baking, run
 from quickthaw.handlers.sdk import tiny
 from quickthaw.plugins.decoding.draft_runner import DraftSequence
 from quickthaw.plugins.decoding.sampler import StandardSampler
-from support import adapters, cli, models
+from support import adapters, cli, models, refusal, scoring
 from support.drafts import draft_model, loaded, weights_of, without_collector
 
 PROMPT = random.Random(0).choices(range(256), k=25)
@@ -184,12 +188,16 @@ def test_a_missing_draft_model_is_reported(folders, tmp_path, caplog):
     check_reported(quickthaw.load(folders["llama"], draft=tmp_path / "absent"), "absent", caplog)
 
 
-def test_another_vocabulary_is_reported(folders, tmp_path, caplog):
-    file = tiny.checkpoint(tmp_path / "other") / "tokenizer.json"
+def with_another_vocabulary(folder):
+    file = tiny.checkpoint(folder) / "tokenizer.json"
     definition = json.loads(file.read_text())
     definition["model"]["vocab"] = {t: 255 - i for t, i in definition["model"]["vocab"].items()}
     file.write_text(json.dumps(definition))
-    model = quickthaw.load(folders["llama"], draft=file.parent)
+    return folder
+
+
+def test_another_vocabulary_is_reported(folders, tmp_path, caplog):
+    model = quickthaw.load(folders["llama"], draft=with_another_vocabulary(tmp_path / "other"))
     check_reported(model, "another vocabulary", caplog)
 
 
@@ -285,3 +293,73 @@ def test_one_run_of_the_command_builds_its_draft_model(folders, tmp_path):
     flags = "--max-tokens=12", "--temperature=0", "--draft", draft, "--store", store
     cli("run", folders["llama"], "Hi", *flags)
     assert quickthaw.load(draft, store=store, build=False).cache != "miss"
+
+
+@pytest.mark.parametrize("draft", [True, 3, ["a"], object()])
+def test_a_draft_that_is_no_name_is_refused_at_once(folders, draft):
+    with pytest.raises(quickthaw.InvalidRequest, match="draft must be a model's name"):
+        quickthaw.load(folders["llama"], draft=draft)
+
+
+def test_a_model_that_can_use_no_draft_says_so_when_it_loads(folders, tmp_path, caplog):
+    for source, draft, cause in (
+        (folders["llama"], "mtp", "no multi-token prediction head"),
+        (scoring.classifier(tmp_path, ["a", "b"]), folders["llama"], "made to classify"),
+    ):
+        model = quickthaw.load(source, draft=draft)
+        assert cause in caplog.text
+        with pytest.raises(QuickthawError, match=cause):
+            model.wait_for_draft()
+        assert (caplog.text.count(cause), draft_model(model).has_started) == (1, False)
+
+
+@pytest.mark.parametrize("name", ["embed", "rerank", "classify", "decide", "transcribe"])
+def test_a_command_that_generates_no_text_takes_no_draft(name):
+    usage = arguments.command_parser(name, arguments.find_command(name)).format_usage()
+    assert ("--quant" in usage, "--draft" in usage) == (True, False)
+
+
+def test_a_draft_that_its_model_cannot_use_fails_the_build_and_the_baking(folders, tmp_path):
+    def build(*given):
+        command, parsed = arguments.parse(["build", *map(str, given)])
+        command.run(parsed)
+
+    llama, other = folders["llama"], with_another_vocabulary(tmp_path / "other")
+    encoder = scoring.classifier(tmp_path / "encoder", ["a", "b"])
+    for index, (model, draft, cause) in enumerate(
+        [
+            (llama, other, "it has another vocabulary"),
+            (llama, encoder, "it does not generate"),
+            (encoder, llama, "the model is made to classify"),
+        ]
+    ):
+        with pytest.raises(QuickthawError, match=f"cannot be used: {cause}"):
+            build(model, "--draft", draft)
+        entries = read_catalog([str(model)], options={"draft": str(draft)}).entries()
+        with pytest.raises(QuickthawError, match=f"cannot be used: {cause}"):
+            baking.bake(entries, tmp_path / f"baked-{index}")
+
+
+def test_build_takes_the_draft_from_its_variable(folders, command, monkeypatch):
+    monkeypatch.setenv("QUICKTHAW_DRAFT", str(folders["near llama"]))
+    key = command("build", folders["llama"])["draft"]["artifact"]
+    assert quickthaw.load(folders["near llama"], build=False).artifact == key
+
+
+def test_bench_measures_a_draft_and_refuses_a_missing_one(folders, command, tmp_path):
+    bench = "bench", folders["llama"], "--repeat=1", "--threads=1", "--draft"
+    same, other = (command(*bench, folders[name])["draft"] for name in ("llama", "recurrent"))
+    assert same["drafted"] >= same["accepted"] > max(64, other["accepted"])
+    assert other["drafted"] > other["accepted"]
+    assert "is not used" in refusal(*bench, tmp_path / "absent", QUICKTHAW_DEBUG="off")
+    assert "no multi-token prediction head" in refusal(*bench, "mtp", QUICKTHAW_DEBUG="off")
+
+
+def test_a_warning_does_not_split_an_answer_in_the_terminal(folders, monkeypatch, tmp_path):
+    model = quickthaw.load(folders["llama"], draft=tmp_path / "absent")
+    stream, terminal = model.stream(PROMPT, **OPTIONS), io.StringIO()
+    monkeypatch.setattr(draft_model(model), "start", draft_model(model)._load)  # in mid-answer
+    monkeypatch.setattr(logging.getLogger("quickthaw"), "handlers", [StreamHandler(terminal)])
+    with redirect_stdout(terminal):
+        run._print(stream)
+    assert terminal.getvalue().startswith(f"{stream.completion.text}\nthe draft model ")
