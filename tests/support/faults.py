@@ -85,7 +85,7 @@ class _Handler(QuietHandler):
             content = reply.read()
         self._answer(reply, content, fault)
 
-    do_PUT = do_POST = do_DELETE = do_GET
+    do_HEAD = do_PUT = do_POST = do_DELETE = do_GET
 
     def _answer(self, reply, content, fault):
         self.close_connection = fault in ("lose", "stall", "truncate")

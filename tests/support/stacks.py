@@ -10,7 +10,12 @@ from quickthaw.infra.local.cloud import Cloud
 
 from .servers import QuietHandler, serving
 
-_S3_ACTIONS = {"GET": "GetObject", "PUT": "PutObject", "DELETE": "DeleteObject"}
+_S3_ACTIONS = {
+    "GET": "GetObject",
+    "HEAD": "GetObject",
+    "PUT": "PutObject",
+    "DELETE": "DeleteObject",
+}
 
 
 def _listed(value):
@@ -74,7 +79,7 @@ class GuardedCloud(Cloud):
                     }
                     self.reply(reply.status, reply.read(), kept)
 
-            do_PUT = do_POST = do_DELETE = do_GET
+            do_HEAD = do_PUT = do_POST = do_DELETE = do_GET
             protocol_version = "HTTP/1.1"
             disable_nagle_algorithm = True
 

@@ -210,6 +210,7 @@ def test_the_earlier_deadline_holds(monkeypatch, event, remaining, setting, seco
     app = SimpleNamespace(
         limits=SimpleNamespace(seconds=float(setting or 0)),
         routes=RouteTable(),
+        target=lambda body, context: RouteTable().target(body),
         execute=lambda path, body, context, method: record(context),
     )
     service = SimpleNamespace(app=app, handle=record, match=partial(match, app.routes.names))

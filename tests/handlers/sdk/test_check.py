@@ -198,7 +198,7 @@ def unconditional(self, key, content, tag):
 
 
 def unlocked(self, key, content, tag):
-    if is_current := self._tag(key) == tag:
+    if is_current := self.tag(key) == tag:
         self.write(key, content)
     return is_current
 
