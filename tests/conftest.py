@@ -64,6 +64,11 @@ def pytest_collection(session):
     return (yield)
 
 
+def pytest_itemcollected(item):
+    if {"on", "triton_tolerance"} & set(item.fixturenames):
+        item.add_marker("gpu")
+
+
 def pytest_collection_modifyitems(config, items):
     wanted = {"slow": config.getoption("--slow"), "soak": config.getoption("--soak") > 1}
     only = config.getoption("--instruction-set")
@@ -102,6 +107,13 @@ def _freeze_earlier_objects():
 @pytest.fixture
 def soak(request):
     return request.config.getoption("--soak")
+
+
+@pytest.fixture
+def triton_tolerance(pytestconfig):
+    """Returns the error allowed in a whole model's output. A GPU rounds to bfloat16."""
+    pytest.importorskip("triton")
+    return 3e-2 if pytestconfig.getoption("--gpu") else 1e-4
 
 
 @pytest.fixture(autouse=True)

@@ -19,11 +19,6 @@ _ON_TENSOR_CORES = (
 _TOLERANCES = {"fp32": 2e-5, "bf16": 1.2e-2}
 
 
-def pytest_itemcollected(item):
-    if "on" in item.fixturenames:
-        item.add_marker("gpu")
-
-
 @pytest.fixture
 def simulate(monkeypatch):
     """Returns a function that installs a simulated driver with cards of some architectures."""

@@ -50,12 +50,11 @@ def test_quickthaw_check_passes(conformance, folder, family):
 
 @pytest.mark.slow
 @with_hybrids
-def test_the_triton_back_end_gives_the_same_result(folder, expected, family):
-    pytest.importorskip("triton")
+def test_the_triton_back_end_gives_the_same_result(folder, expected, family, triton_tolerance):
     inputs = Inputs(Origin.parse(str(folder(family))))
     harness = Harness("triton", *match_tensors(inputs.documents, inputs.tensors()))
     rows = [harness.step((IDS[:14], 0)), harness.step((IDS[:15], 14), (IDS[:1], 0))]
-    assert error(np.concatenate(rows), expected(family)[[*range(15), 0]]) < 1e-4
+    assert error(np.concatenate(rows), expected(family)[[*range(15), 0]]) < triton_tolerance
 
 
 @each_family

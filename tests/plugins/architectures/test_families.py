@@ -84,12 +84,11 @@ def test_quickthaw_check_passes(folder, family):
 
 
 @each_family
-def test_the_triton_back_end_gives_the_same_result(folder, expected, family):
-    pytest.importorskip("triton")
+def test_the_triton_back_end_gives_the_same_result(folder, expected, family, triton_tolerance):
     graph, tensors = match_tensors(*loaded(folder(family)))
     harness = Harness("triton", graph, tensors)
     rows = [harness.step((IDS[:4], 0)), harness.step((IDS[:5], 4), (IDS[:1], 0))]
-    assert error(np.concatenate(rows), expected(family)[[0, 1, 2, 3, 4, 0]]) < 1e-4
+    assert error(np.concatenate(rows), expected(family)[[0, 1, 2, 3, 4, 0]]) < triton_tolerance
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma4_moe"])

@@ -34,14 +34,13 @@ def test_quickthaw_check_passes(folder, kind):
     assert check(str(folder(kind))).first_failure is None
 
 
-def test_the_triton_back_end_gives_the_same_result(folder):
-    pytest.importorskip("triton")
+def test_the_triton_back_end_gives_the_same_result(folder, triton_tolerance):
     asked = seeing.chat(seeing.noise(60, 60), text="")
     theirs, ours = (
         quickthaw.load(folder("qwen3_vl"), backend=name).logits(asked)
         for name in ("torch", "triton")
     )
-    assert error(ours, theirs) < 1e-4
+    assert error(ours, theirs) < triton_tolerance
 
 
 def test_experts_that_are_stored_transposed_are_read(folder, tmp_path):

@@ -49,13 +49,12 @@ def test_results_match_transformers(folder, kind, is_gguf, backend, most, tmp_pa
 
 
 @each_kind
-def test_the_triton_back_end_gives_the_same_results(folder, kind, tmp_path):
-    pytest.importorskip("triton")
+def test_the_triton_back_end_gives_the_same_results(folder, kind, tmp_path, triton_tolerance):
     texts, converted = TEXTS[::2], embedding.convert(folder(kind), tmp_path / "m.gguf")
     expected = embedding.expected(folder(kind), texts)
     for source, count in ((folder(kind), 2), (converted, 1)):
         model = quickthaw.load(source, quant="none", backend="triton")
-        assert error(model.embed(texts[:count]), expected[:count]) < 1e-4
+        assert error(model.embed(texts[:count]), expected[:count]) < triton_tolerance
 
 
 def test_word_pieces_are_those_of_llama_cpp(folder, tmp_path):
