@@ -110,10 +110,21 @@ def soak(request):
 
 
 @pytest.fixture
-def triton_tolerance(pytestconfig):
-    """Returns the error allowed in a whole model's output. A GPU rounds to bfloat16."""
+def simulate(monkeypatch):
+    """Returns a function that installs a simulated driver with cards of some architectures."""
+    from support import cuda
+
+    yield lambda *architectures, **options: cuda.install(monkeypatch, architectures, **options)
+    cuda.forget()
+
+
+@pytest.fixture
+def triton_tolerance(pytestconfig, request):
+    """Returns the error allowed in a whole model's output, which a GPU rounds to bfloat16."""
     pytest.importorskip("triton")
-    return 3e-2 if pytestconfig.getoption("--gpu") else 1e-4
+    if is_simulated := pytestconfig.getoption("--simulated-gpu"):
+        request.getfixturevalue("simulate")(90)
+    return 3e-2 if is_simulated or pytestconfig.getoption("--gpu") else 1e-4
 
 
 @pytest.fixture(autouse=True)

@@ -19,7 +19,7 @@ from pathlib import Path
 import offline
 from context import MISSED, ROOT, WORK
 
-CHECKS = ("long-rows", "kernels", "more-kernels", "models")
+CHECKS = ("long-rows", "kernels", "more-kernels", "families", "models")
 # Those that the targets depend on come first, in case the machine is taken back.
 TIMINGS = ("tune-1", "tune-256", "8b", "start", "tune-16", "tune-64", "tune-128", "matmuls")
 PART = Path(__file__).with_name("part.py")

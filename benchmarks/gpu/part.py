@@ -12,10 +12,19 @@ from context import MISSED, ROOT, WORK, Context
 
 NEEDED = "triton", "torch", "transformers", "pytest", "pytest-xdist", "hypothesis"
 LONG_ROWS = "as_long_as_an_8b"
+KERNELS = "tests/kernels/gpu"
 TESTS = {
-    "long-rows": ["-k", LONG_ROWS],
-    "kernels": ["-k", f"test_kernels and not {LONG_ROWS}"],
-    "more-kernels": ["-k", "not test_kernels"],
+    "long-rows": ["-k", LONG_ROWS, KERNELS],
+    "kernels": ["-k", f"test_kernels and not {LONG_ROWS}", KERNELS],
+    "more-kernels": ["-k", "not test_kernels", KERNELS],
+    "families": [
+        "--slow",
+        *(  # only these files, since others import packages that may be lacking
+            str(file.relative_to(ROOT))
+            for file in sorted((ROOT / "tests/plugins").rglob("test_*.py"))
+            if "triton_tolerance" in file.read_text()
+        ),
+    ],
 }
 
 
@@ -83,7 +92,7 @@ def run_tests(selection: list[str], is_rehearsal: bool) -> int:
         "--tb=short",
     ]
     options += ["--quiet", "-p", "no:cacheprovider", f"--numprocesses={min(machine.cores(), 12)}"]
-    command = [sys.executable, "-P", "-m", "pytest", *options, *selection, "tests/kernels/gpu"]
+    command = [sys.executable, "-P", "-m", "pytest", *options, *selection]
     return int(subprocess.call(command, cwd=ROOT) != 0)
 
 

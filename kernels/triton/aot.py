@@ -29,7 +29,7 @@ def architectures(typed: str) -> list[int]:
         digits = re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)a?", word, re.ASCII)
         number = int(digits[1] + digits[2]) if digits else 0
         if number not in ARCHITECTURES:
-            older = "; older GPUs run on the torch back end" if 0 < number < OLDEST else ""
+            older = "; older GPUs run on the torch backend" if 0 < number < OLDEST else ""
             known = ", ".join(f"sm_{each}" for each in ARCHITECTURES)
             raise InvalidRequest(f"cannot compile for {word!r:.40}; use {known}{older}")
         found.append(number)

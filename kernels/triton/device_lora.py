@@ -41,7 +41,7 @@ def _check_rank(factors: Factors) -> None:
     if (rank := len(factors.a)) > MOST_RANK:
         weight = cast(Linear | Embedding, factors.node).weight
         raise QuickthawError(
-            f"the adapter has rank {rank} for {weight.name}, and the triton back end takes at "
+            f"the adapter has rank {rank} for {weight.name}, and the triton backend takes at "
             f"most {MOST_RANK}; merge it into its base with --adapter"
         )
 

@@ -42,7 +42,7 @@ def backend_for(setup: Setup, has_device_files: bool) -> Backend | None:
         fault = f"the {card.model} is sm_{card.architecture}, and the kernels need sm_{OLDEST}"
         if not on_torch.has_cuda():
             return give_up(f"{fault}; install a build of torch with CUDA")
-        _log.warning(f"{fault}, so the torch back end runs on it, with the weights still packed")
+        _log.warning(f"{fault}, so the torch backend runs on it, with the weights still packed")
         return on_torch.TorchBackend(f"cuda:{card.ordinal}")
     if setup.is_chosen and binaries.has_triton():
         from .interpreter import Interpreter

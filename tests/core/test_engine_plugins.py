@@ -194,7 +194,7 @@ def test_the_cases_cover_every_op_that_can_be_replaced():
 
 @pytest.mark.parametrize("backend", ["cpu", "torch"])
 @pytest.mark.parametrize("op", KERNELS)
-def test_a_kernel_gives_what_the_back_ends_own_does(backend, op):
+def test_a_kernel_gives_what_the_backends_own_does(backend, op):
     def logits(**kernels):
         runner, _ = graphs.start(backend, graphs.EveryOp(), kernels=kernels)
         first = runner.run(graphs.step((list(range(40)), 0, [3, 1]), ([5, 6], 0, [2])))
@@ -214,7 +214,7 @@ def test_kernels_of_plugins_run_between_tritons(op):
     assert kernel.calls
 
 
-def test_a_kernel_is_chosen_by_name_for_its_back_ends(qwen2, parts):
+def test_a_kernel_is_chosen_by_name_for_its_backends(qwen2, parts):
     parts.kernels = {"mine": (kernel := Calling("linear"))}
     ours = quickthaw.load(qwen2, quant="q4_0", use={"kernel": ["mine", "cpu-only"]}).logits(HELLO)
     assert error(ours, quickthaw.load(qwen2, quant="q4_0", backend="torch").logits(HELLO)) < 2e-3

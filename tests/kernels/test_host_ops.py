@@ -106,7 +106,7 @@ def test_new_op_reads_the_kv_cache_and_the_rope_table(backend):
 
 
 @every_backend
-def test_a_kernel_takes_over_from_the_definition_only_on_its_back_end(backend, monkeypatch):
+def test_a_kernel_takes_over_from_the_definition_only_on_its_backend(backend, monkeypatch):
     calls, definition = [], nodes.Weighted.definition
 
     def counted(node, x, *, weight):

@@ -20,15 +20,6 @@ _TOLERANCES = {"fp32": 2e-5, "bf16": 1.2e-2}
 
 
 @pytest.fixture
-def simulate(monkeypatch):
-    """Returns a function that installs a simulated driver with cards of some architectures."""
-    from support import cuda
-
-    yield lambda *architectures, **options: cuda.install(monkeypatch, architectures, **options)
-    cuda.forget()
-
-
-@pytest.fixture
 def on(pytestconfig, monkeypatch, request):
     """Returns a function that gives the triton backend, and the error that it is allowed.
 

@@ -245,7 +245,7 @@ def test_stored_kernels_load_only_against_their_digest(tiny, simulate, build, ca
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (["--gpu", "sm_75"], "older GPUs run on the torch back end"),
+        (["--gpu", "sm_75"], "older GPUs run on the torch backend"),
         (["--gpu", "h100"], "use sm_80, "),
         (["--gpu", "sm_90", "--out", "x"], "--out"),
     ],
@@ -255,7 +255,7 @@ def test_a_wrong_target_is_refused_before_the_build(tiny, cache, flags, cause):
     assert not list(cache.glob("store/artifacts/*"))
 
 
-def test_an_old_gpu_takes_the_torch_back_end_and_says_so(simulate, monkeypatch, caplog):
+def test_an_old_gpu_takes_the_torch_backend_and_says_so(simulate, monkeypatch, caplog):
     simulate(75)
     monkeypatch.setattr(on_torch, "has_cuda", lambda: False)
     assert config.LoadConfig.read(backend="auto").set_up_backend().name == "cpu"
@@ -265,7 +265,7 @@ def test_an_old_gpu_takes_the_torch_back_end_and_says_so(simulate, monkeypatch, 
     monkeypatch.setattr(on_torch, "has_cuda", lambda: True)
     backend = config.LoadConfig.read(backend="auto").set_up_backend()
     assert (backend.name, backend._device, backend.reads_in_place) == ("torch", "cuda:0", False)
-    assert "the torch back end runs on it, with the weights still packed" in caplog.text
+    assert "the torch backend runs on it, with the weights still packed" in caplog.text
 
 
 def test_without_a_gpu_the_cpu_runs_unless_a_gpu_is_named(tiny, simulate, caplog):

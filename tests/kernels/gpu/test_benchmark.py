@@ -21,6 +21,7 @@ from quickthaw.kernels.triton.gpu import Gpu
 from support import cuda
 
 SCRIPT = ROOT / "benchmarks/gpu"
+CHECKS = ["long-rows", "kernels", "more-kernels", "families", "models"]
 # Prints a card's name, or does what `plan.json` says for a part: an exit status, or "hang".
 STAND_IN = """
 import json, pathlib, sys, time
@@ -54,13 +55,13 @@ def run(on_the_path, tmp_path, monkeypatch, capsys):
 
 
 def test_nothing_is_timed_until_all_is_right_and_nothing_done_is_repeated(run, tmp_path):
-    assert run(plan={"kernels": 1}) == (1, ["long-rows", "kernels", "more-kernels", "models"])
+    assert run(plan={"kernels": 1}) == (1, CHECKS)
     status, parts = run(plan={"8b": 10, "start": 1})
     assert (status, parts[:2], parts[-1]) == (1, ["kernels", "tune-1"], "matmuls")
     assert run() == (1, ["start"])  # a missed target stays missed
     assert run("8b") == (0, ["8b"])
     assert run() == (0, [])
-    assert len(run(plan={"card": "Another card"})[1]) == 12
+    assert len(run(plan={"card": "Another card"})[1]) == 13
     assert json.loads((tmp_path / "results/earlier-results.json").read_text())["card"] == "A card"
     (tmp_path / "results/results.json").write_text("{")
     with pytest.raises(SystemExit, match="is damaged; delete it"):
@@ -68,7 +69,7 @@ def test_nothing_is_timed_until_all_is_right_and_nothing_done_is_repeated(run, t
 
 
 def test_a_part_is_ended_at_the_deadline_and_holds_up_no_other(run, tmp_path):
-    assert run("long-rows", "kernels", "more-kernels", "models")[0] == 0
+    assert run(*CHECKS)[0] == 0
     assert run("--minutes", "0.02", plan={"tune-1": "hang"}) == (3, ["tune-1"])
     assert run("--minutes", "0.02", "models", plan={"models": "hang"})[1] == ["models"]
     parts = json.loads((tmp_path / "results/results.json").read_text())["parts"]
@@ -134,4 +135,4 @@ def test_every_part_runs_from_the_packed_wheels_on_a_machine_that_lacks_them(tmp
     command = [tmp_path / "bare/bin/python", script, "--rehearse", "--minutes", "60"]
     subprocess.run(command, check=True, env=os.environ | {"PIP_NO_INDEX": "1"})
     results = json.loads(next(tmp_path.glob("repository/build/gpu/*/results.json")).read_text())
-    assert [each["status"] for each in results["parts"].values()] == ["passed"] * 12
+    assert [each["status"] for each in results["parts"].values()] == ["passed"] * 13

@@ -99,7 +99,7 @@ class Unbiased(OneMatmul):
     bias = False
 
 
-def test_the_torch_back_end_follows_every_layout():
+def test_the_torch_backend_follows_every_layout():
     for layout in DISTINCT:
         columns = 70 if layout.dense else 3 * max(32, layout.group, layout.supergroup)
         assert_matmuls(layout, 300, columns, (1, 70), "torch", FLOAT32)

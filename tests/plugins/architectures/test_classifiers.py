@@ -44,7 +44,7 @@ def test_a_classifiers_logits_match_transformers(family, keys, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["mpnet", pytest.param("nomic_bert", marks=pytest.mark.slow)])
-def test_the_triton_back_end_gives_the_same_logits(family, tmp_path, triton_tolerance):
+def test_the_triton_backend_gives_the_same_logits(family, tmp_path, triton_tolerance):
     keys = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32}
     network = encoders.save(tmp_path, family, **configs.FAMILIES[family] | keys)
     sequences = [encoders.SEQUENCES[-1][:140]]  # longer than the reach of MPNet's position bias

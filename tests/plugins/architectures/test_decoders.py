@@ -50,7 +50,7 @@ def test_quickthaw_check_passes(conformance, folder, family):
 
 @pytest.mark.slow
 @with_hybrids
-def test_the_triton_back_end_gives_the_same_result(folder, expected, family, triton_tolerance):
+def test_the_triton_backend_gives_the_same_result(folder, expected, family, triton_tolerance):
     inputs = Inputs(Origin.parse(str(folder(family))))
     harness = Harness("triton", *match_tensors(inputs.documents, inputs.tensors()))
     rows = [harness.step((IDS[:14], 0)), harness.step((IDS[:15], 14), (IDS[:1], 0))]

@@ -84,11 +84,13 @@ def test_quickthaw_check_passes(folder, family):
 
 
 @each_family
-def test_the_triton_back_end_gives_the_same_result(folder, expected, family, triton_tolerance):
+def test_the_triton_backend_gives_the_same_result(folder, family, triton_tolerance):
+    ids = IDS[5:10]  # among the first five, two experts tie so nearly that bfloat16 swaps them
     graph, tensors = match_tensors(*loaded(folder(family)))
     harness = Harness("triton", graph, tensors)
-    rows = [harness.step((IDS[:4], 0)), harness.step((IDS[:5], 4), (IDS[:1], 0))]
-    assert error(np.concatenate(rows), expected(family)[[0, 1, 2, 3, 4, 0]]) < triton_tolerance
+    rows = [harness.step((ids[:4], 0)), harness.step((ids, 4), (ids[:1], 0))]
+    expected = models.oracle_logits(folder(family), ids)
+    assert error(np.concatenate(rows), expected[[0, 1, 2, 3, 4, 0]]) < triton_tolerance
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma4_moe"])

@@ -65,7 +65,7 @@ def test_results_match_transformers(folder, expected, kind):
 
 
 @each_kind([])
-def test_the_triton_back_end_gives_the_same_result(folder, kind, triton_tolerance):
+def test_the_triton_backend_gives_the_same_result(folder, kind, triton_tolerance):
     asked = chat(noise(90, 60), text="")
     ours, theirs = (exact(folder(kind), name).logits(asked) for name in ("triton", "torch"))
     assert error(ours, theirs) < triton_tolerance

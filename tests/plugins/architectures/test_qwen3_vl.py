@@ -34,7 +34,7 @@ def test_quickthaw_check_passes(folder, kind):
     assert check(str(folder(kind))).first_failure is None
 
 
-def test_the_triton_back_end_gives_the_same_result(folder, triton_tolerance):
+def test_the_triton_backend_gives_the_same_result(folder, triton_tolerance):
     asked = seeing.chat(seeing.noise(60, 60), text="")
     theirs, ours = (
         quickthaw.load(folder("qwen3_vl"), backend=name).logits(asked)

@@ -35,7 +35,7 @@ def test_load_builds_then_restores_from_the_store_then_maps_the_weight_cache(qwe
 
 
 @pytest.mark.parametrize("quant", [*TYPES, "none"])
-def test_the_back_ends_agree(qwen2, quant, soak):
+def test_the_backends_agree(qwen2, quant, soak):
     def logits(backend):
         return quickthaw.load(qwen2, quant=quant, backend=backend).logits(HELLO)
 

@@ -40,7 +40,7 @@ def assert_matches(packed, dense, backends=("torch", "cpu")):
         assert error(logits, expected) < (0.025 if backend == "cpu" else 1e-5)
 
 
-def test_mixed_gptq_with_idle_biases_runs_packed_on_every_back_end(llama, tmp_path):
+def test_mixed_gptq_with_idle_biases_runs_packed_on_every_backend(llama, tmp_path):
     import torch
 
     dynamic = {".*k_proj": {"bits": 8}, "+:.*v_proj": {"bits": 3}, "+:.*o_proj": {"bits": 2}}

@@ -49,7 +49,7 @@ def test_results_match_transformers(folder, kind, is_gguf, backend, most, tmp_pa
 
 
 @each_kind
-def test_the_triton_back_end_gives_the_same_results(folder, kind, tmp_path, triton_tolerance):
+def test_the_triton_backend_gives_the_same_results(folder, kind, tmp_path, triton_tolerance):
     texts, converted = TEXTS[::2], embedding.convert(folder(kind), tmp_path / "m.gguf")
     expected = embedding.expected(folder(kind), texts)
     for source, count in ((folder(kind), 2), (converted, 1)):

@@ -48,7 +48,7 @@ def test_results_match_transformers(folder, kind, sizes):
         assert model.chat(asked, **FEW).token_ids == tokens
 
 
-def test_the_triton_back_end_gives_the_same_results(folder, triton_tolerance):
+def test_the_triton_backend_gives_the_same_results(folder, triton_tolerance):
     asked = chat(noise(60, 60), text="")
     theirs, ours = (
         quickthaw.load(folder("qwen2_5_vl"), backend=name).logits(asked)
