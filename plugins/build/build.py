@@ -174,19 +174,7 @@ class Build(BuildJob):
         graph, tensors = match_tensors(self.documents, self._inputs.tensors())
         plan = self._recipe.plan(graph, {name: each.encoding for name, each in tensors.items()})
         plan, places = self._write_tensors(folder, graph, tensors, plan, threads)
-        if self._identity() != (self._source, self.fingerprints):
-            raise QuickthawError(f"{self._snapshot.name} changed during the build; try again")
-        fields = {
-            "key": self.key,
-            "source": self._source,
-            "recipe": self._recipe_fields,
-            "plugins": plugin_requirements.required_plugins(self.documents, plan.values()),
-            "documents": list(self.documents),
-            "tensors": {
-                name: StoredTensor(tensor.shape, plan[name], places[name])
-                for name, tensor in tensors.items()
-            },
-        }
+        fields = self._manifest_fields(tensors, plan, places)
         built = write_manifest(folder, fields, manifest.CHUNK_BYTES)
         for supplement in self._inputs.supplements:
             (folder / manifest.FILE_NAME).unlink()
@@ -216,6 +204,27 @@ class Build(BuildJob):
         return dict(plan), {
             name: {k: Place(renamed.get(v[0], v[0]), *v[1:]) for k, v in parts.items()}
             for name, parts in places.items()
+        }
+
+    def _manifest_fields(
+        self,
+        tensors: Mapping[str, Tensor],
+        plan: Mapping[str, str],
+        places: Mapping[str, dict[str, Place]],
+    ) -> dict[str, Any]:
+        """Describes the tensors that were written, unless their source has changed meanwhile."""
+        if self._identity() != (self._source, self.fingerprints):
+            raise QuickthawError(f"{self._snapshot.name} changed during the build; try again")
+        return {
+            "key": self.key,
+            "source": self._source,
+            "recipe": self._recipe_fields,
+            "plugins": plugin_requirements.required_plugins(self.documents, plan.values()),
+            "documents": list(self.documents),
+            "tensors": {
+                name: StoredTensor(tensor.shape, plan[name], places[name])
+                for name, tensor in tensors.items()
+            },
         }
 
     def _verify_export(self) -> None:

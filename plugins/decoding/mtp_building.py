@@ -5,13 +5,12 @@ from functools import cached_property
 from pathlib import Path
 
 from quickthaw import Checkpoint, QuickthawError
-from quickthaw.artifact.manifest import CHUNK_BYTES, Manifest, StoredTensor
+from quickthaw.artifact.manifest import CHUNK_BYTES, Manifest
 from quickthaw.artifact.origin import Origin
 from quickthaw.engine.tracing import trace_model
 
 from ..build.build import Build, write_manifest
 from ..build.inputs import Edit, Inputs
-from ..build.plugin_requirements import required_plugins
 from ..build.publishing import Publisher
 from ..build.tensors import match_tensors
 from .mtp import MTP, PREFIX, head_documents
@@ -58,14 +57,6 @@ class _MtpBuild(Build):
         plan = self._recipe.plan(graph, {name: each.encoding for name, each in tensors.items()})
         own = {name: each for name, each in tensors.items() if name.startswith(PREFIX)}
         plan, places = self._write_tensors(folder, graph, own, plan, threads)
-        if self._identity() != (self._source, self.fingerprints):
-            raise QuickthawError(f"{self._snapshot.name} changed during the build; try again")
-        fields = {
-            "key": self.key,
-            "source": self._source,
-            "recipe": self._recipe_fields | {MTP: True},
-            "plugins": required_plugins(self.documents, (plan[name] for name in own)),
-            "documents": list(self.documents),
-            "tensors": {n: StoredTensor(each.shape, plan[n], places[n]) for n, each in own.items()},
-        }
+        fields = self._manifest_fields(own, {name: plan[name] for name in own}, places)
+        fields["recipe"] = self._recipe_fields | {MTP: True}
         return write_manifest(folder, fields, CHUNK_BYTES)
