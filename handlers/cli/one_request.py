@@ -68,7 +68,7 @@ def draft_warnings_last() -> Iterator[None]:
     log, held, failure = logging.getLogger("quickthaw"), list[logging.LogRecord](), ""
 
     def passes(record: logging.LogRecord) -> bool:
-        if is_held := record.getMessage().startswith("the draft model "):
+        if is_held := getattr(record, "is_about_draft", False):
             held.append(record)
         return not is_held
 

@@ -89,7 +89,7 @@ class DraftModel:
 
     def _report(self, level: int, fault: str) -> None:
         self._failure = f"the draft model {os.fspath(self._config.draft)} {fault}"
-        _log.log(level, "%s", self._failure)
+        _log.log(level, "%s", self._failure, extra={"is_about_draft": True})
 
     def _load(self) -> None:
         try:
